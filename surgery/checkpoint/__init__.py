@@ -1,0 +1,1 @@
+"""The offline half: read, check, plan, pack, write. Needs no GPU."""

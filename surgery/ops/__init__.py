@@ -1,0 +1,1 @@
+"""One file per op: its PyTorch reference, its launch and its registration."""

@@ -1,0 +1,1 @@
+"""Runs a re-packed checkpoint inside stock diffusers models."""
