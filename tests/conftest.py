@@ -1,0 +1,80 @@
+"""Fixtures for the whole suite. Nothing here imports ModelOpt until an export has to be made."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT / "tests" / "data"
+RUNNING = pytest.StashKey[pytest.Item]()
+
+
+def pytest_configure(config):
+    # A mistyped path looks like a Hub id. Tests of the Hub lift this for their own server.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    if "SURGERY_CACHE" not in os.environ:
+        os.environ["SURGERY_CACHE"] = cache = tempfile.mkdtemp(prefix="surgery-test-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    item.config.stash[RUNNING] = item
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def sample():
+    """A trained FLUX pipeline as ModelOpt exported it; see tests/data/README.md."""
+    return DATA / "shapes-flux"
+
+
+@pytest.fixture(scope="session")
+def export(request, tmp_path_factory):
+    """`export(name)` is the folder of a real ModelOpt export. Copy it before changing it.
+
+    The folders in $SURGERY_TEST_CHECKPOINTS are searched first, then tests/data/exports.
+    Any other export is made once per run by tests/support/exports.py.
+    """
+    listed = os.environ.get("SURGERY_TEST_CHECKPOINTS", "").split(os.pathsep)
+    folders = [Path(folder).resolve() for folder in listed if folder] + [DATA / "exports"]
+
+    @functools.cache
+    def find(name):
+        for folder in folders:
+            if (folder / name).is_dir():
+                return folder / name
+        if importlib.util.find_spec("modelopt") is None:
+            reason = f"{name} is not in $SURGERY_TEST_CHECKPOINTS, and making it needs the `test` extra"
+            if request.config.stash[RUNNING].get_closest_marker("gpu"):
+                pytest.skip(reason)
+            pytest.fail(reason)
+        # ModelOpt patches torch and diffusers, so it stays out of the process under test.
+        out = tmp_path_factory.mktemp("export")
+        command = [sys.executable, "-m", "tests.support.exports", str(out), name]
+        made = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        if made.returncode:
+            pytest.fail(f"ModelOpt could not make {name}:\n{made.stderr}")
+        return out / name
+
+    return find
