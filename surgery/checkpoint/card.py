@@ -1,0 +1,105 @@
+"""Writes the model card of a re-packed checkpoint, and carries the source's licence over."""
+
+import re
+import shutil
+from pathlib import Path
+
+import yaml
+
+CARD = "README.md"
+SOURCE_CARD = "SOURCE_README.md"
+MAX_METADATA_BYTES = 1 << 16
+NOTICE = re.compile(r"(?i)([\w-]+[_-])?(licen[cs]es?|notices?|copying|policy)([_.-][\w.-]*)?")
+NOTICE_SUFFIXES = ("", ".md", ".txt", ".rst", ".pdf", ".html")
+# The terms under which the weights were given stay with them.
+INHERITED = re.compile(r"license(_name|_link)?|extra_gated_\w+|pipeline_tag|base_model")
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
+
+BODY = """\
+# {title}
+
+An NVFP4 diffusion checkpoint, re-packed by dit-surgery. {origin}
+Its 4-bit codes and scales are the source's own; nothing was requantized.
+
+It needs the dit-surgery package. With the path or Hub id of this folder:
+
+```python
+import surgery
+
+{usage}
+```
+
+`surgery check` verifies the files, and `surgery inspect` shows what is fused.
+
+## Licence
+
+{terms}
+"""
+
+
+def is_notice(name: str) -> bool:
+    """Whether a file of this name is a licence, a notice or a model card."""
+    suffix = Path(name).suffix.lower()
+    document = suffix in NOTICE_SUFFIXES or suffix[1:].isdigit()  # LICENSE-2.0
+    return name in (CARD, SOURCE_CARD) or (document and bool(NOTICE.fullmatch(name)))
+
+
+def write_card(
+    source_root: Path, out: Path, *, repo_id: str | None = None, revision: str | None = None
+) -> None:
+    """Give `out`, which already holds the weights, a README.md and the notices in `source_root`.
+
+    The source's own card is kept as SOURCE_README.md. Nothing here depends on the time or on a local path.
+    """
+    kept = []
+    for path in sorted(source_root.iterdir()) if source_root.is_dir() else []:
+        if is_notice(path.name) and path.is_file():
+            kept.append(SOURCE_CARD if path.name == CARD else path.name)
+            # A link that was carried over with the other files must not be written through.
+            (out / kept[-1]).unlink(missing_ok=True)
+            shutil.copyfile(path, out / kept[-1])
+
+    metadata = _inherited(source_root / CARD)
+    if repo_id:
+        metadata["base_model"] = repo_id
+    if "base_model" in metadata:
+        metadata["base_model_relation"] = "quantized"
+    metadata |= {"library_name": "diffusers", "tags": ["dit-surgery", "nvfp4", "modelopt"]}
+
+    links = ", ".join(f"[`{name}`]({name})" for name in sorted(set(kept)))
+    pipeline = (out / "model_index.json").is_file()
+    body = BODY.format(
+        title=f"`{repo_id}`, re-packed" if repo_id else "Re-packed NVFP4 checkpoint",
+        origin=f"The source is `{repo_id}` at revision `{revision}`."
+        if repo_id
+        else "The source was a local copy.",
+        usage='pipe = surgery.load_pipeline("PATH_OR_HUB_ID", device="cuda")'
+        if pipeline
+        else 'transformer = surgery.load_transformer("PATH_OR_HUB_ID", device="cuda")',
+        terms=f"The source's terms apply. See {links}."
+        if kept
+        else "The source's terms apply. It came with no licence file: add one before you publish this.",
+    )
+    (out / CARD).unlink(missing_ok=True)
+    (out / CARD).write_text(
+        f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---\n\n{body}", encoding="utf-8"
+    )
+
+
+def _inherited(card: Path) -> dict[str, object]:
+    """A card whose metadata does not parse passes none on; it is still kept whole."""
+    if not card.is_file():
+        return {}
+    with card.open(encoding="utf-8-sig", errors="replace") as file:
+        header = FRONT_MATTER.match(file.read(MAX_METADATA_BYTES))
+    try:
+        found = yaml.safe_load(header[1]) if header else None
+        kept = (
+            {key: value for key, value in found.items() if INHERITED.fullmatch(str(key))}
+            if isinstance(found, dict)
+            else {}
+        )
+        yaml.safe_dump(kept)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return {}
+    return kept
