@@ -1,0 +1,129 @@
+// A few rows against packed NVFP4 weights, which are read once and never expanded:
+//
+//   out = alpha * (quantize(round(silu(x))) @ W^T) + bias + offset     SILU, QUANTIZE; FP32 out
+//
+// Decoding is the only arithmetic left to the ALUs: 16 weight rows are the A operand of a tensor
+// core MMA and up to 8 samples its B operand. Code x block scale is exact in 16 bits on both sides.
+// A sum may take K in any order, so x is laid out in shared memory in the order that codes decode in.
+//
+// A block takes 16 * GROUPS rows. Each group's SPLITS warps take turns along K, 128 columns at a
+// time, with DEPTH turns in flight; the first are requested before x is prepared.
+#include "formats.cuh"
+
+constexpr int GROUPS = 2, SPLITS = 4, DEPTH = 6, THREADS = 32 * GROUPS * SPLITS;
+constexpr float HEADROOM = 256;  // E2M1_BIAS x 448 would overflow, so weights decode this much too small
+
+struct Params {
+  const u16* x;
+  i64 x_stride;
+  const u8 *codes, *block_scales;
+  const float *input_scale, *alpha, *offset;
+  const u16* bias;
+  float* out;
+  i64 samples, rows, width, padded_width, segment_rows;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+DEVICE Packed<16> prepare(const u16* x, const Nvfp4Quantizer& quantize) {
+  float v[16];
+  load_values(v, x);
+  if constexpr (SILU) {
+    UNROLL for (int i = 0; i < 16; ++i) v[i] = __fdividef(v[i], 1 + __expf(-v[i]));
+  }
+  Packed<16> out;  // pair i of each 8 holds columns i and i + 4
+  if constexpr (QUANTIZE) {
+    const Nvfp4Block block = quantize(Packed<16>::from(v));
+    const float s = decode_scale(block.scale);
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const u32 pair = decode_e2m1((i < 4 ? block.codes.x : block.codes.y) >> i % 4 * 4);
+      out.pair[i] = multiply_pairs(multiply_pairs(pair, pack(E2M1_BIAS, E2M1_BIAS)), pack(s, s));
+    }
+  } else {
+    UNROLL for (int i = 0; i < 8; ++i) out.pair[i] = pack(v[i / 4 * 8 + i % 4], v[i / 4 * 8 + i % 4 + 4]);
+  }
+  return out;
+}
+
+// 32 columns of two rows, 8 apart.
+struct Turn {
+  uint4 codes[2];
+  u32 scales[2];
+};
+
+DEVICE void accumulate(float (&sum)[4], const Turn& turn, const u16* x) {
+  UNROLL for (int word = 0; word < 4; ++word) {
+    u32 a[2][4];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const uint4& c = turn.codes[r];
+      const u32 eight = word == 0 ? c.x : word == 1 ? c.y : word == 2 ? c.z : c.w;
+      const float s = decode_scale(turn.scales[r] >> word / 2 * 8 & 0xff) * (E2M1_BIAS / HEADROOM);
+      UNROLL for (int i = 0; i < 4; ++i) a[r][i] = multiply_pairs(decode_e2m1(eight >> 4 * i), pack(s, s));
+    }
+    const auto b = Packed<8>::load(x + 8 * word);
+    UNROLL for (int i = 0; i < 4; i += 2)
+      asm("mma.sync.aligned.m16n8k16.row.col.f32."
+#if HALF
+          "f16.f16"
+#else
+          "bf16.bf16"
+#endif
+          ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+          : "r"(a[0][i]), "r"(a[1][i]), "r"(a[0][i + 1]), "r"(a[1][i + 1]), "r"(b.pair[i]), "r"(b.pair[i + 1]));
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) gemv(const __grid_constant__ Params p) {
+  extern __shared__ uint4 shared[];  // x: [SAMPLES][pitch]
+  __shared__ float partial[SPLITS][SAMPLES][16 * GROUPS];
+  const u32 lane = threadIdx.x % 32, group = threadIdx.x / 32 / SPLITS, split = threadIdx.x / 32 % SPLITS;
+  const u32 rows = p.rows, width = p.padded_width, first_sample = blockIdx.y * SAMPLES;
+  const u32 span = (width + 127) / 128 * 128, pitch = span + 8;  // 16 bytes of skew between samples
+  u16* xs = reinterpret_cast<u16*>(shared);
+  await_predecessor();
+
+  Turn turns[DEPTH];
+  const auto request = [&](u32 start) {
+    UNROLL for (int d = 0; d < DEPTH; ++d) {
+      const u32 column = start + d * SPLITS * 128 + lane % 4 * 32;
+      turns[d] = {};
+      UNROLL for (int r = 0; r < 2; ++r) {
+        const u32 row = min((blockIdx.x * GROUPS + group) * 16 + lane / 4 + 8 * r, rows - 1);
+        if (column >= width) continue;
+        turns[d].codes[r] = *reinterpret_cast<const uint4*>(p.codes + u64(row) * (width / 2) + column / 2);
+        turns[d].scales[r] = *reinterpret_cast<const u16*>(p.block_scales + swizzled(row, column / 16, width / 64));
+      }
+    }
+  };
+  request(split * 128);
+
+  const Nvfp4Quantizer quantize(QUANTIZE ? *p.input_scale : 1.0f);
+  for (u32 sample = 0; sample < SAMPLES; ++sample)
+    for (u32 column = threadIdx.x * 16; column < span; column += THREADS * 16) {
+      const bool real = column < p.width && first_sample + sample < p.samples;
+      const auto block = real ? prepare(p.x + (first_sample + sample) * p.x_stride + column, quantize) : Packed<16>{};
+      block.store(xs + sample * pitch + column);
+    }
+  __syncthreads();
+
+  float sum[4] = {};
+  for (u32 start = split * 128; start < width;) {
+    UNROLL for (int d = 0; d < DEPTH; ++d, start += SPLITS * 128)
+      if (start < width) accumulate(sum, turns[d], xs + lane / 4 % SAMPLES * pitch + start + lane % 4 * 32);
+    if (start < width) request(start);
+  }
+  UNROLL for (int i = 0; i < 4; ++i)
+    if (const u32 sample = lane % 4 * 2 + i % 2; sample < SAMPLES)
+      partial[split][sample][group * 16 + lane / 4 + i / 2 * 8] = sum[i];
+  __syncthreads();
+
+  const u32 sample = threadIdx.x / (16 * GROUPS), local = threadIdx.x % (16 * GROUPS);
+  const u32 row = blockIdx.x * 16 * GROUPS + local;
+  if (sample >= SAMPLES || first_sample + sample >= p.samples || row >= rows) return;
+  float total = 0;
+  UNROLL for (int s = 0; s < SPLITS; ++s) total += partial[s][sample][local];
+  total *= p.alpha[row / u32(p.segment_rows)] * HEADROOM;
+  if (p.bias) total += unpack(p.bias[row]).x;
+  if (p.offset) total += p.offset[row];
+  p.out[u64(first_sample + sample) * rows + row] = total;
+}

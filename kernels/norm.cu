@@ -1,0 +1,165 @@
+// Gate + residual, LayerNorm, affine, AdaLN and store, each optional:
+//
+//   x   = round(x + branch * gate)                         BRANCH, GATE
+//   out = round((LN(x) * weight + bias) * scale + shift)   NORMALIZE, AFFINE, MODULATE
+//
+// where gate, scale and shift are a row of `values` plus a row of `table`, in FP32.
+//
+// A block walks the rows of one sample, and a thread owns the same 16 columns in all of them, so
+// the modulation stays in registers (unless PER_TOKEN). Each warp keeps STAGES rows of its own
+// columns in flight through shared memory, which needs no block barrier; the statistics need one.
+#include "store.cuh"
+
+constexpr int WARPS = (WIDTH + 511) / 512, THREADS = 32 * WARPS;
+constexpr int INPUTS = BRANCH ? 2 : 1;
+static_assert(WIDTH % 16 == 0 && THREADS <= 1024);
+
+#if FLOAT_VALUES
+using Value = float;
+#else
+using Value = u16;
+#endif
+
+struct Params {
+  Rows<const u16> x, branch;
+  u16* sum;  // the new x, contiguous
+  const float *weight, *bias;
+  Rows<const Value> values;
+  i64 values_row_stride;
+  const float* table;
+  i64 shift, scale, gate;
+  i64 tokens;
+  alignas(8) float eps;
+  Store store;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+// Copies are coalesced, so a lane reads 16-byte chunks that others fetched. Swapping neighbours
+// in every other group of eight spreads those reads over all banks.
+DEVICE int chunk_slot(int chunk) { return chunk ^ (chunk >> 3 & 1); }
+
+DEVICE void fetch(uint4* slots, const u16* row) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int chunk = threadIdx.x / 32 * 64 + half * 32 + threadIdx.x % 32;
+    if (WIDTH % 512 == 0 || chunk * 8 < WIDTH)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                   :: "r"(shared_address(slots + chunk_slot(chunk))), "l"(row + chunk * 8) : "memory");
+  }
+}
+
+DEVICE void take(float (&v)[16], const uint4* slots) {
+  const uint4 a = slots[chunk_slot(2 * threadIdx.x)], b = slots[chunk_slot(2 * threadIdx.x + 1)];
+  Packed<16>{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}.to(v);
+}
+
+// Means over the row of two quantities; each half of a warp reduces one of them. Successive calls
+// alternate between two buffers, so one barrier is enough.
+struct RowMeans {
+  static constexpr int SLOTS = (WARPS + 3) / 4 * 4;
+  float (*partial)[2][SLOTS];
+  int turn = 0;
+
+  DEVICE float2 operator()(float first, float second) {
+    const int side = threadIdx.x / 16 % 2;
+    const float kept = (side ? second : first) + __shfl_xor_sync(WARP, side ? first : second, 16);
+    float* sums = partial[turn ^= 1][side];
+    const float warp_sum = lane_sum<16>(kept);
+    if (threadIdx.x % 16 == 0) sums[threadIdx.x / 32] = warp_sum;
+    __syncthreads();
+    float all[SLOTS];
+    load_values(all, sums);
+    UNROLL for (int step = 1; step < WARPS; step *= 2)
+      UNROLL for (int i = 0; i + step < WARPS; i += 2 * step) all[i] += all[i + step];
+    return make_float2(__shfl_sync(WARP, all[0], 0) * (1.0f / WIDTH), __shfl_sync(WARP, all[0], 16) * (1.0f / WIDTH));
+  }
+};
+
+DEVICE void normalize(float (&v)[16], bool active, float eps, RowMeans& row_means) {
+  const auto moments = [&] {
+    float sum = 0, squares = 0;
+    UNROLL for (int i = 0; i < 16; ++i) sum += v[i], squares = fmaf(v[i], v[i], squares);
+    return row_means(active ? sum : 0, active ? squares : 0);
+  };
+  float2 m = moments();
+  if (m.x * m.x > 0.5f * m.y) {  // the mean dominates and the variance would cancel: centre, and redo
+    UNROLL for (int i = 0; i < 16; ++i) v[i] -= m.x;
+    m = moments();
+  }
+  const float gain = rsqrtf(fmaxf(fmaf(-m.x, m.x, m.y), 0) + eps), offset = -m.x * gain;
+  UNROLL for (int i = 0; i < 16; ++i) v[i] = fmaf(v[i], gain, offset);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(const __grid_constant__ Params p) {
+  extern __shared__ uint4 ring[];  // [STAGES][INPUTS][2 * THREADS]
+  __shared__ alignas(16) float partial[2][2][RowMeans::SLOTS];
+  RowMeans row_means{partial};
+  const u32 batch = blockIdx.y, column = threadIdx.x * 16, tokens = p.tokens;
+  const bool active = WIDTH % 512 == 0 || column < WIDTH;
+  await_predecessor();
+
+  const u16 *next_x = p.x.row(batch, blockIdx.x), *next_branch = p.branch.row(batch, blockIdx.x);
+  const i64 x_step = p.x.token_stride * gridDim.x, branch_step = p.branch.token_stride * gridDim.x;
+  const auto prefetch = [&](uint4* slots, u32 token) {
+    if (token < tokens) {
+      fetch(slots, next_x);
+      if constexpr (BRANCH) fetch(slots + 2 * THREADS, next_branch);
+    }
+    next_x += x_step, next_branch += branch_step;
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+  UNROLL for (int s = 0; s < STAGES; ++s) prefetch(ring + s * INPUTS * 2 * THREADS, blockIdx.x + s * gridDim.x);
+
+  float multiplier[16] = {}, addend[16] = {}, gate[16] = {};
+  const auto load_modulation = [&](u32 token) {
+    const auto load_row = [&](float (&v)[16], i64 index) {
+      load_values(v, p.values.row(batch, token) + index * p.values_row_stride + column);
+      if constexpr (TABLE) {
+        float table[16];
+        load_values(table, p.table + index * WIDTH + column);
+        UNROLL for (int i = 0; i < 16; ++i) v[i] += table[i];
+      }
+    };
+    if (!active) return;
+    if constexpr (GATE) load_row(gate, p.gate);
+    if constexpr (MODULATE) load_row(multiplier, p.scale), load_row(addend, p.shift);
+    if constexpr (AFFINE) {
+      float weight[16], bias[16];
+      load_values(weight, p.weight + column), load_values(bias, p.bias + column);
+      UNROLL for (int i = 0; i < 16; ++i) {
+        addend[i] = MODULATE ? fmaf(bias[i], multiplier[i], addend[i]) : bias[i];
+        multiplier[i] = MODULATE ? weight[i] * multiplier[i] : weight[i];
+      }
+    }
+  };
+  if constexpr (!PER_TOKEN) load_modulation(0);
+  const Writer writer(p.store);
+  writer.pad_rows();
+
+  int stage = 0;
+  for (u32 token = blockIdx.x; token < tokens; token += gridDim.x) {
+    if constexpr (PER_TOKEN) load_modulation(token);
+    uint4* slots = ring + stage * INPUTS * 2 * THREADS;
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
+    float v[16], branch[16];
+    asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 1) : "memory");
+    __syncwarp();
+    take(v, slots);
+    if constexpr (BRANCH) take(branch, slots + 2 * THREADS);
+    __syncwarp();
+    prefetch(slots, token + STAGES * gridDim.x);
+
+    const u32 row = batch * tokens + token;
+    if constexpr (BRANCH) {
+      UNROLL for (int i = 0; i < 16; ++i) v[i] += GATE ? __fmul_rn(branch[i], gate[i]) : branch[i];
+      const auto sum = Packed<16>::from(v);
+      if (active) sum.store(p.sum + u64(row) * WIDTH + column);
+      sum.to(v);
+    }
+    if constexpr (NORMALIZE) normalize(v, active, p.eps, row_means);
+    if constexpr (AFFINE || MODULATE) {
+      UNROLL for (int i = 0; i < 16; ++i) v[i] = fmaf(v[i], multiplier[i], addend[i]);
+    }
+    if (active) writer.write(row, column, Packed<16>::from(v));
+    else writer.pad_columns(row, column);
+  }
+}

@@ -1,0 +1,70 @@
+// The end of every producer: 16 rounded values of one row go out in the forms chosen at compile time.
+//
+// DENSE writes them as they are. FORMAT adds E4M3 codes (1), or packed E2M1 codes with a swizzled
+// block scale (2). Rows count over batch and tokens; columns count from the producer's first.
+#pragma once
+#include "formats.cuh"
+
+constexpr int E4M3 = 1, NVFP4 = 2;
+
+struct Store {
+  u16* dense;
+  u8* codes;
+  u8* block_scales;
+  const float* scale;
+  alignas(8) float factor;
+  i64 rows;
+  i64 dense_width, padded_width;  // of the whole operand
+  i64 columns;                    // this producer's, with the operand's padding if it follows them
+  i64 first_block;                // the pointers above include the column offset, but the scales cannot
+};
+
+struct Writer {
+  const Store& to;
+  Divisor by_scale;
+  Nvfp4Quantizer nvfp4;
+
+  DEVICE explicit Writer(const Store& store) : Writer(store, FORMAT ? store.factor * *store.scale : 1.0f) {}
+  DEVICE Writer(const Store& store, float scale) : to(store), by_scale(scale), nvfp4(scale) {}
+
+  DEVICE void write(u32 row, u32 column, const Packed<16>& x) const {
+    if constexpr (DENSE) x.store(to.dense + u64(row) * u32(to.dense_width) + column);
+    if constexpr (FORMAT == E4M3) {
+      float v[16];
+      x.to(v);
+      UNROLL for (int i = 0; i < 16; ++i) v[i] = by_scale(v[i]);
+      const auto four = [&](int i) { return encode_e4m3(v[i], v[i + 1], v[i + 2], v[i + 3]); };
+      write_e4m3(row, column, make_uint4(four(0), four(4), four(8), four(12)));
+    }
+    if constexpr (FORMAT == NVFP4) write_nvfp4(row, column, nvfp4(x));
+  }
+
+  // For a thread whose column lies past the values: zeros, if that is the padding of K.
+  DEVICE void pad_columns(u32 row, u32 column) const {
+    if (column >= to.columns) return;
+    if constexpr (FORMAT == E4M3) write_e4m3(row, column, uint4{});
+    if constexpr (FORMAT == NVFP4) write_nvfp4(row, column, Nvfp4Block{});
+  }
+
+  // Zeros the scales of the rows that fill the last tile. Every thread of a 1-D block calls it once.
+  DEVICE void pad_rows() const {
+    if constexpr (FORMAT == NVFP4) {
+      const u32 blocks = u32(to.columns) / 16, count = -u32(to.rows) % 128 * blocks;
+      if (blockIdx.y) return;
+      for (u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += u64(gridDim.x) * blockDim.x)
+        *scale_of(u32(to.rows) + u32(i) / blocks, u32(i) % blocks) = 0;
+    }
+  }
+
+ private:
+  DEVICE u8* scale_of(u32 row, u32 block) const {
+    return to.block_scales + swizzled(row, u32(to.first_block) + block, u32(to.padded_width) / 64);
+  }
+  DEVICE void write_e4m3(u32 row, u32 column, uint4 codes) const {
+    *reinterpret_cast<uint4*>(to.codes + u64(row) * u32(to.padded_width) + column) = codes;
+  }
+  DEVICE void write_nvfp4(u32 row, u32 column, const Nvfp4Block& block) const {
+    *reinterpret_cast<uint2*>(to.codes + u64(row) * (u32(to.padded_width) / 2) + column / 2) = block.codes;
+    *scale_of(row, column / 16) = u8(block.scale);
+  }
+};
