@@ -1,0 +1,116 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from surgery import formats
+from surgery.ops.activation import activation
+from surgery.ops.attention import attention_fp8, attention_int8
+from surgery.ops.operand import DENSE
+from tests.ops.compare import DTYPES, assert_equal, both, error, moved, normal, poison, store_for
+
+gpu = pytest.mark.gpu
+KINDS = ("fp8", "int8")
+# The references leave P unrounded. Its 3.1% on the GPU is all that may separate the two.
+P_ERROR = 0.036
+
+
+def attend(kind, q, k, values, store=DENSE):
+    if kind == "int8":
+        return attention_int8(q, k, values, 128, store)
+    scales = torch.stack([x.abs().max().float().clamp(min=1e-3) / 448 for x in (q, k, torch.cat(values, 1))])
+    q8, k8 = formats.encode_e4m3(q.float() / scales[:1]), formats.encode_e4m3(k.float() / scales[1:2])
+    return attention_fp8(q8, k8, values, formats.to_bits(scales), 128, store)
+
+
+def exact(q, k, v):
+    heads = (x.double().unflatten(-1, (-1, 128)).transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+
+
+def errors(device, q, k, v):
+    expected = exact(q, k, v)
+    return {kind: error(attend(kind, *moved((q, k, (v,)), device)).dense.cpu(), expected) for kind in KINDS}
+
+
+def test_error_on_normal_data(device):
+    found = errors(device, *normal(1, 1024, 3 * 256).chunk(3, -1))
+    assert 0.02 < found["int8"] <= 0.045
+    assert found["int8"] < found["fp8"] <= 0.065
+
+
+def test_int8_withstands_outlier_channels_and_a_shared_offset(device):
+    q, k, v = normal(1, 1024, 3 * 256).chunk(3, -1)
+    gain = torch.ones(256).index_fill(0, torch.arange(5, 256, 32), 4).bfloat16()
+    found = errors(device, q * gain, k * gain + 4 * normal(256), v)
+    assert found["int8"] < found["fp8"] / 2
+
+
+@gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("batch", "heads", "queries", "keys"),
+    # One key; ragged tails; more sets of queries than SMs, with one tile and with many; paired blocks.
+    [(1, 1, 1, 1), (2, 2, 77, 129), (3, 5, 1300, 3), (2, 24, 700, 650), (1, 9, 4225, 300)],
+)
+def test_matches_the_reference(kind, dtype, batch, heads, queries, keys):
+    q = normal(batch, queries, 2 * heads * 128, dtype=dtype)[..., heads * 128 :]
+    k, v = normal(batch, keys, 2 * heads * 128, dtype=dtype, seed=1).chunk(2, -1)
+    found, expected = both(attend, kind, q, k, (v[:, : keys // 3].clone(), v[:, keys // 3 :]))
+    assert error(found.dense, expected.dense) < P_ERROR
+    rows = (found.dense.float() - expected.dense.float()).unflatten(-1, (-1, 128)).norm(dim=-1)
+    assert rows.max() < 3 * P_ERROR * expected.dense.float().unflatten(-1, (-1, 128)).norm(dim=-1).mean()
+
+
+@gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("form", ["e4m3", "nvfp4"])
+def test_stores_what_the_quantizer_would(kind, form):
+    q, k, v = normal(2, 333, 3 * 256).cuda().chunk(3, -1)
+    store, rest = moved(store_for(form, 0.6), "cuda"), normal(2, 333, 336).cuda()
+    expected = activation(torch.cat([attend(kind, q, k, (v,)).dense, rest], -1), store)
+    poison()
+    into = store.allocate(q, (2, 333, 256 + 336), q.dtype)
+    activation(rest, store._replace(into=into, column=256))
+    assert_equal(attend(kind, q, k, (v,), store._replace(into=into)), expected)
+
+
+@gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("spread", [0.0, 0.3])
+def test_no_drift_over_75600_keys(kind, spread):
+    q, k, v = spread * normal(1, 128, 128), normal(1, 75600, 128), 3 + normal(1, 75600, 128, seed=1)
+    found = attend(kind, *moved((q, k, (v,)), "cuda")).dense.cpu()
+    assert (found / v.double().mean(1, keepdim=True) - 1).abs().max() < 0.01
+
+
+@gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_weak_keys_count_beside_a_sink(kind):
+    # Each is e^-13 of the first key, under E4M3's range if all shared its scale; together they are 4%.
+    q, k, v = torch.zeros(1, 64, 128), torch.zeros(1, 16384, 128), torch.ones(1, 16384, 128)
+    q[..., 0], k[0, 0, 0], v[0, 0] = 128**0.5, 13, 0
+    found = errors("cuda", q.bfloat16(), k.bfloat16(), v.bfloat16())
+    assert found[kind] < 0.08
+
+
+@gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_large_scores_stay_finite_and_pick_the_right_key(kind):
+    k, v = (30 * normal(1, 500, 256)).cuda(), normal(1, 500, 256, seed=1).cuda()
+    assert error(attend(kind, k, k, (v,)).dense, v) < 0.03
+
+
+@gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_repeats_exactly_and_replays_in_a_graph(kind):
+    qkv = normal(1, 4500, 3 * 1024).cuda()
+    q, k, v = qkv.chunk(3, -1)
+    attend(kind, q, k, (v,))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = attend(kind, q, k, (v,))
+    qkv.normal_()
+    for _ in range(5):
+        graph.replay()
+        assert_equal(captured, attend(kind, q, k, (v,)))
