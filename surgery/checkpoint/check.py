@@ -1,0 +1,110 @@
+"""Checks a source or a re-packed checkpoint, and reports every finding in one run."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from surgery.checkpoint import checksums, validate
+from surgery.checkpoint.config import read_config
+from surgery.checkpoint.findings import CONVERT_AGAIN, Findings, fault
+from surgery.checkpoint.folders import CONFIG, Checkpoint, Transformer, carried_files, open_checkpoint
+from surgery.checkpoint.layout import Layout
+from surgery.checkpoint.locate import locate
+from surgery.checkpoint.manifest import MANIFEST, read_manifest
+from surgery.checkpoint.pack import pack
+from surgery.checkpoint.plan import make_plan
+from surgery.checkpoint.progress import progress_bar
+from surgery.checkpoint.report import Report, Summary, measure
+from surgery.checkpoint.source import Overrides, read_source
+from surgery.checkpoint.tensors import Weights
+from surgery.checkpoint.write import as_bytes
+
+
+def check(
+    src: str | os.PathLike[str],
+    *,
+    recipe: str | Path | None = None,
+    config: str | Path | None = None,
+    nibbles: str | None = None,
+    scales: str | None = None,
+    repair: bool = False,
+    quick: bool = False,
+    progress: bool = False,
+    **hub: Any,
+) -> Report:
+    """Reports on `src`; a fault is a finding, not an exception. The options are those of `convert`.
+
+    `quick` reads headers and scales but not the bulk of the data, which is enough for the plan.
+    """
+    findings, summaries = Findings(), []
+    location = locate(src, hub, transformers_only=True)
+    with findings.collect():
+        overrides = Overrides.parse(recipe, nibbles, scales, repair)
+        checkpoint = open_checkpoint(location.path, None if config is None else Path(config), findings)
+        for transformer in checkpoint.transformers:
+            with findings.collect():
+                if transformer.repacked:
+                    summaries.append(_check_repacked(transformer, findings, quick, progress))
+                else:
+                    summaries.append(_check_source(transformer, overrides, findings, quick, progress))
+        if location.repo_id is None:  # from the Hub, only the transformers were fetched
+            carried_files(checkpoint, findings)
+            if checkpoint.repacked and checkpoint.index and not quick:
+                _check_carried(checkpoint, findings, progress)
+    return Report(location.path, tuple(findings), tuple(summaries))
+
+
+def _size(weights: Weights) -> int:
+    return sum(tensor.nbytes for tensor in weights.tensors.values())
+
+
+def _check_source(
+    transformer: Transformer, overrides: Overrides, findings: Findings, quick: bool, progress: bool
+) -> Summary:
+    before = findings.fault_count
+    source = read_source(transformer, overrides, findings)
+    if not quick:
+        with progress_bar(f"Checking {transformer.name}".strip(), _size(source.weights), progress) as advance:
+            source.scan(findings, advance)
+    family = source.model.recipe.family
+    if findings.fault_count > before:
+        return Summary(transformer.name, family, source.layout)
+    plan = make_plan(source)
+    return Summary(transformer.name, family, source.layout, plan, measure(pack(source, plan)))
+
+
+def _check_repacked(transformer: Transformer, findings: Findings, quick: bool, progress: bool) -> Summary:
+    assert transformer.config is not None and transformer.config_file is not None
+    file = transformer.config_file
+    config = read_config(transformer.config["quantization_config"], file)
+    weights, plan = transformer.read_weights(), None
+    with findings.collect():
+        validate.validate(config, weights, transformer.config, file)
+        plan = config.plan()
+    if not quick:
+        with progress_bar(f"Checking {transformer.name}".strip(), _size(weights), progress) as advance:
+            validate.scan(config, weights, file, findings, advance)
+    evidence = f"{CONFIG} says format version {config.format_version}"
+    layout = Layout("re-packed", "low", "swizzled", (evidence,))
+    return Summary(
+        transformer.name, config.family, layout, plan, measure(weights.tensors.values()), config.source
+    )
+
+
+def _check_carried(checkpoint: Checkpoint, findings: Findings, progress: bool) -> None:
+    manifest = read_manifest(checkpoint.path)
+    for name, expected in manifest.checksums.items() if manifest else ():
+        path = checkpoint.path / name
+        if not (checkpoint.path / name.partition("/")[0]).is_dir():
+            continue  # a component that is left out has its own warning
+        with findings.collect():
+            remedy = f"{CONVERT_AGAIN} If you replaced it on purpose, remove its checksum from {MANIFEST}."
+            if not path.is_file():
+                raise fault(path, None, "The file is missing.", remedy)
+            content, checksum = as_bytes(path), checksums.new()
+            with progress_bar(f"Checking {path.parent.name}", content.nbytes, progress) as advance:
+                for _, data in content.chunks():
+                    checksum.update(data.data)
+                    advance(data.size)
+            if checksum.hexdigest() != expected:
+                raise fault(path, None, "The file does not match its checksum.", remedy)

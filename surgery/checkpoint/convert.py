@@ -1,0 +1,190 @@
+"""Checks, plans, packs and writes a checkpoint, a few megabytes at a time."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surgery.checkpoint import checksums
+from surgery.checkpoint.config import Checksums, Config, Origin, make_config
+from surgery.checkpoint.descriptors import Plan
+from surgery.checkpoint.documents import write_json
+from surgery.checkpoint.findings import Findings, UnsoundCheckpoint, fault
+from surgery.checkpoint.folders import CONFIG, MODEL_INDEX, Checkpoint, carried_files, open_checkpoint
+from surgery.checkpoint.locate import Location, locate
+from surgery.checkpoint.manifest import write_manifest
+from surgery.checkpoint.pack import pack
+from surgery.checkpoint.plan import make_plan
+from surgery.checkpoint.progress import progress_bar
+from surgery.checkpoint.report import Report, Summary, measure
+from surgery.checkpoint.source import Overrides, Source, read_source
+from surgery.checkpoint.staging import check_destination, staged
+from surgery.checkpoint.write import SHARD_BYTES, Advance, Pending, copy_file, write_weights
+from surgery.errors import OptionError
+
+
+def convert(
+    src: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    recipe: str | Path | None = None,
+    force: bool = False,
+    config: str | Path | None = None,
+    nibbles: str | None = None,
+    scales: str | None = None,
+    repair: bool = False,
+    shard_bytes: int = SHARD_BYTES,
+    progress: bool = False,
+    **hub: Any,
+) -> Report:
+    """Re-packs `src` into the folder `out`, which appears whole or not at all.
+
+    A pipeline gives a pipeline; a transformer folder or a single file gives a transformer folder.
+    Faults raise `CheckpointError`; warnings and notes are in the report.
+
+    Args:
+        recipe: `wan`, `flux` or a TOML file. By default it follows from the model.
+        force: replace an earlier output.
+        config: a diffusers `config.json` for the transformer.
+        nibbles: `low` or `high`, the nibble that holds the even column, instead of detecting it.
+        scales: `linear` or `swizzled`, the order of the block scales, instead of detecting it.
+        repair: replace NaN block scales by 448.
+        hub: `revision`, `subfolder`, `token`, `cache_dir` and `local_files_only`.
+    """
+    if not os.fspath(out):
+        raise OptionError("The output is empty. Name a new folder.")
+    overrides = Overrides.parse(recipe, nibbles, scales, repair)
+    check_destination(Path(out), [Path(src)] if os.path.exists(src) else [], force)  # before any download
+    location = locate(src, hub)
+    job = prepare(location, None if config is None else Path(config), overrides)
+    return job.write(Path(out), force=force, shard_bytes=shard_bytes, progress=progress)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A source whose structure is sound. Its bulk values are checked as they are written."""
+
+    location: Location
+    checkpoint: Checkpoint
+    sources: dict[str, Source]
+    carried: list[Path]
+    findings: Findings
+
+    def inputs(self) -> list[Path]:
+        """Every file that the output depends on."""
+        files = [file for source in self.sources.values() for file in source.weights.files]
+        files += [part.config_file for part in self.checkpoint.transformers if part.config_file]
+        return files + self.carried + ([self.checkpoint.path / MODEL_INDEX] if self.checkpoint.index else [])
+
+    def write(
+        self, out: Path, *, force: bool, shard_bytes: int, progress: bool, link: bool = False
+    ) -> Report:
+        """`link` points to the other components' files instead of copying them."""
+        root = self.checkpoint.path
+        plans = {name: make_plan(source) for name, source in self.sources.items()}
+        tensors = {name: pack(self.sources[name], plan) for name, plan in plans.items()}
+        size = sum(tensor.nbytes for pending in tensors.values() for tensor in pending)
+        size += 0 if link else sum(path.stat().st_size for path in self.carried)
+        try:
+            with (
+                staged(out, [root, *self.inputs()], force, size) as folder,
+                progress_bar("Converting", size, progress) as advance,
+            ):
+                configs = {
+                    name: self._write_transformer(folder, name, plan, tensors[name], shard_bytes, advance)
+                    for name, plan in plans.items()
+                }
+                carried = self._carry(folder, link, advance)
+                if not link:
+                    self._write_card(folder, plans)
+                write_manifest(folder, {name: c.checksums.identity for name, c in configs.items()}, carried)
+        except UnsoundCheckpoint as error:
+            # Writing stops at the first bad value, and the user should hear of them all.
+            _scan(self.sources, self.findings)
+            raise UnsoundCheckpoint(dict.fromkeys([*self.findings, *error.findings])) from None
+        summaries = []
+        for name, source in self.sources.items():
+            source.report_repairs(self.findings)
+            config = configs[name]
+            summaries.append(
+                Summary(
+                    name, config.family, source.layout, config.plan(), measure(tensors[name]), config.source
+                )
+            )
+        return Report(out, tuple(self.findings), tuple(summaries))
+
+    def _write_transformer(
+        self, root: Path, name: str, plan: Plan, tensors: list[Pending], shard_bytes: int, advance: Advance
+    ) -> Config:
+        source, folder = self.sources[name], root / name
+        folder.mkdir(exist_ok=True)
+        written = write_weights(folder, tensors, shard_bytes, advance)
+        integers = [tensor for tensor in written.tensors.values() if checksums.is_integer(tensor)]
+        sums = Checksums(
+            descriptors="",
+            identity=written.identity,
+            quick=checksums.by_block({tensor.name: checksums.sample(tensor) for tensor in integers}),
+            full=checksums.by_block({tensor.name: written.checksums[tensor.name] for tensor in integers}),
+        )
+        origin = Origin(
+            layout=str(source.layout),
+            headers=checksums.of_json({key: [t.dtype, t.shape] for key, t in source.weights.tensors.items()}),
+            algorithm=source.declared.algorithm if source.declared else None,
+            modelopt=source.declared.version or None if source.declared else None,
+            repo_id=self.location.repo_id,
+            revision=self.location.revision,
+            component=name or None,
+            repaired_scales=sum(source.repaired.values()),
+        )
+        config = make_config(plan, source.model.settings, origin, sums)
+        write_json(folder / CONFIG, source.config | {"quantization_config": config.to_dict()})
+        return config
+
+    def _carry(self, folder: Path, link: bool, advance: Advance) -> dict[str, str]:
+        """Brings the rest of a pipeline along. Returns the checksums of the weights among it."""
+        if self.checkpoint.index:
+            write_json(folder / MODEL_INDEX, self.checkpoint.index)
+        sums = {}
+        for path in self.carried:
+            name = path.relative_to(self.checkpoint.path)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if path.suffix == ".json" and (data := _without_bom(path)) is not None:
+                (folder / name).write_bytes(data)
+            elif link:
+                (folder / name).symlink_to(path.resolve())
+            else:
+                checksum = copy_file(path, folder / name, advance)
+                if path.suffix == ".safetensors":
+                    sums[name.as_posix()] = checksum
+        return sums
+
+    def _write_card(self, folder: Path, plans: dict[str, Plan]) -> None:
+        pass
+
+
+def _without_bom(path: Path) -> bytes | None:
+    """The rest of a file that starts with a byte order mark, which diffusers cannot read."""
+    with path.open("rb") as file:
+        return file.read() if file.read(3) == b"\xef\xbb\xbf" else None
+
+
+def _scan(sources: dict[str, Source], findings: Findings) -> None:
+    for source in sources.values():
+        source.scan(findings, lambda size: None)
+
+
+def prepare(location: Location, config: Path | None, overrides: Overrides) -> Conversion:
+    findings, sources = Findings(), {}
+    checkpoint = open_checkpoint(location.path, config, findings)
+    for transformer in checkpoint.transformers:
+        with findings.collect():
+            if transformer.repacked:
+                raise fault(
+                    transformer.path, None, "This transformer is already re-packed.", "Load it as it is."
+                )
+            sources[transformer.name] = read_source(transformer, overrides, findings)
+    carried = carried_files(checkpoint, findings)
+    if findings.fault_count:
+        _scan(sources, findings)
+    findings.raise_faults()
+    return Conversion(location, checkpoint, sources, carried, findings)

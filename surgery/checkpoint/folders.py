@@ -1,0 +1,162 @@
+"""Finds the transformers in a pipeline folder, a transformer folder or a single file."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from surgery.checkpoint import limits, tensors
+from surgery.checkpoint.descriptors import QUANT_METHOD
+from surgery.checkpoint.documents import FETCH_LFS, LFS_POINTER, brief, open_file, read_json
+from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, fault
+from surgery.checkpoint.tensors import NO_PICKLES, PICKLES, Weights
+
+MODEL_INDEX = "model_index.json"
+CONFIG = "config.json"
+TRANSFORMERS = ("transformer", "transformer_2")
+LIBRARIES = ("diffusers", "transformers")
+NO_CODE = "Code that comes with a checkpoint is never run; use a stock diffusers pipeline."
+
+
+@dataclass(frozen=True)
+class Transformer:
+    name: str  # its folder in a pipeline; empty for a bare transformer
+    path: Path  # a folder or a file
+    config: dict[str, Any] | None
+    config_file: Path | None
+
+    @property
+    def repacked(self) -> bool:
+        entries = (self.config or {}).get("quantization_config")
+        return isinstance(entries, dict) and entries.get("quant_method") == QUANT_METHOD
+
+    def read_weights(self) -> Weights:
+        if self.path.is_dir():
+            return tensors.read_folder(self.path)
+        if self.path.name.endswith(".safetensors.index.json"):
+            return tensors.read_indexed(self.path)
+        return tensors.read_files([self.path])
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    index: dict[str, Any] | None = None  # a pipeline's model_index.json
+    transformers: list[Transformer] = field(default_factory=list)
+    components: list[str] = field(default_factory=list)  # the pipeline's other folders
+
+    @property
+    def repacked(self) -> bool:
+        return bool(self.transformers) and all(transformer.repacked for transformer in self.transformers)
+
+
+def open_checkpoint(path: Path, config: Path | None, findings: Findings) -> Checkpoint:
+    """Reads the JSON files only. `config` replaces each transformer's own."""
+    checkpoint = Checkpoint(path)
+    with findings.collect():
+        if not os.path.exists(path):
+            raise fault(path, None, "There is no such file or folder.", "Check the path.")
+        if path.is_dir() and os.path.lexists(path / MODEL_INDEX):
+            _open_pipeline(checkpoint, config, findings)
+        else:
+            checkpoint.transformers.append(_open_transformer("", path, config))
+    return checkpoint
+
+
+def _open_transformer(name: str, path: Path, config: Path | None) -> Transformer:
+    if path.suffix in PICKLES and not path.is_dir():
+        raise fault(path, None, "This is a pickle file.", NO_PICKLES)
+    if config is not None:
+        config = config / CONFIG if config.is_dir() else config
+    elif path.is_dir() or path.name in (tensors.WEIGHTS, tensors.INDEX):
+        own = (path if path.is_dir() else path.parent) / CONFIG
+        if os.path.lexists(own):
+            config = own
+        elif path.is_dir() and any(os.path.lexists(path / part / CONFIG) for part in TRANSFORMERS):
+            remedy = "Restore it, or name the transformer's own folder."
+            raise fault(path / MODEL_INDEX, None, "The file is missing.", remedy)
+    return Transformer(name, path, config and read_json(config), config)
+
+
+def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findings) -> None:
+    file = checkpoint.path / MODEL_INDEX
+    checkpoint.index = index = read_json(file)
+    if not isinstance(name := index.get("_class_name"), str) or not name.isidentifier():
+        raise fault(file, None, f"The pipeline class {brief(name)} is not one of diffusers'.", NO_CODE)
+    before = findings.fault_count
+    for name, entry in index.items():
+        if name.startswith("_") or not isinstance(entry, list) or entry == [None, None]:
+            continue
+        with findings.collect():
+            if not (name.isidentifier() and tensors.is_plain_name(name)):
+                cause = f"The component {brief(name)} is not a folder of the pipeline."
+                raise fault(file, None, cause, "Get the checkpoint from a source that you trust.")
+            if len(entry) != 2 or entry[0] not in LIBRARIES or not str(entry[1]).isidentifier():
+                raise fault(file, None, f"`{name}` is {brief(entry)}, not a stock class.", NO_CODE)
+            folder = checkpoint.path / name
+            if os.path.lexists(folder / f"{entry[0]}.py"):
+                raise fault(folder / f"{entry[0]}.py", None, "diffusers would import this file.", NO_CODE)
+            if name not in TRANSFORMERS:
+                checkpoint.components.append(name)
+            elif folder.is_dir():
+                checkpoint.transformers.append(_open_transformer(name, folder, config))
+            else:
+                raise fault(
+                    folder, None, f"{MODEL_INDEX} lists this folder, but it is missing.", DOWNLOAD_AGAIN
+                )
+    if not checkpoint.transformers and findings.fault_count == before:
+        raise fault(file, None, "The pipeline has no transformer.", "Give a Wan 2.x or FLUX.1 pipeline.")
+
+
+def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
+    """The files of a pipeline's other components, checked as far as their headers."""
+    files = []
+    for name in checkpoint.components:
+        folder = checkpoint.path / name
+        if not folder.is_dir():
+            remedy = f"Download it, or pass `{name}` when loading the pipeline."
+            findings.add(
+                "warning", folder, None, f"{MODEL_INDEX} lists this folder, but it is missing.", remedy
+            )
+            continue
+        with findings.collect():
+            found = _list_files(folder)
+            pickles = [path for path in found if path.suffix in PICKLES]
+            if pickles and not any(path.suffix == ".safetensors" for path in found):
+                raise fault(pickles[0], None, "The weights are in a pickle file.", NO_PICKLES)
+            for path in found:
+                if path.suffix in (*PICKLES, ".py", ".pyc") or path.name.endswith(".bin.index.json"):
+                    findings.add(
+                        "note", path, None, "Pickles and code are not carried over.", "Nothing needs them."
+                    )
+                    continue
+                with findings.collect():
+                    _check_file(path)
+                    files.append(path)
+    return files
+
+
+def _list_files(folder: Path) -> list[Path]:
+    files, pending, seen = [], [folder], 0
+    while pending:
+        for path in sorted(pending.pop().iterdir()):
+            seen += 1
+            if seen > limits.COMPONENT_FILES or len(path.parts) > len(folder.parts) + limits.NESTING:
+                cause = f"The folder is over the limit of {limits.COMPONENT_FILES:,} files or {limits.NESTING} levels."
+                raise fault(
+                    folder, None, cause, "Remove what the component does not need, and any link loop."
+                )
+            if not path.name.startswith("."):
+                (pending if path.is_dir() else files).append(path)
+    return files
+
+
+def _check_file(path: Path) -> None:
+    if path.suffix == ".safetensors":
+        tensors.read_header(path)
+    elif ".safetensors.index." in path.name and path.suffix == ".json":
+        tensors.read_indexed(path)
+    else:
+        with open_file(path) as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise fault(path, None, "This is a Git LFS pointer, not the file itself.", FETCH_LFS)

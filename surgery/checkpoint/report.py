@@ -1,0 +1,67 @@
+"""What `check`, `convert` and `inspect` return, and its JSON form."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from surgery.checkpoint.config import Origin
+from surgery.checkpoint.descriptors import Plan
+from surgery.checkpoint.findings import Finding
+from surgery.checkpoint.layout import Layout
+
+
+class Sized(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+
+
+def measure(tensors: Iterable[Sized]) -> dict[str, int]:
+    """The bytes of re-packed tensors, by kind."""
+    sizes = Counter(codes=0, block_scales=0, folded=0, unquantized=0)
+    for tensor in tensors:
+        leaf = tensor.name.rpartition(".")[2]
+        kind = (
+            "folded"
+            if leaf.endswith("_bits")
+            else leaf
+            if leaf in ("codes", "block_scales")
+            else "unquantized"
+        )
+        sizes[kind] += tensor.nbytes
+    return dict(sizes)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One transformer. A source with faults has no plan."""
+
+    name: str  # its folder in a pipeline; empty for a bare transformer
+    family: str
+    layout: Layout
+    plan: Plan | None = None
+    sizes: dict[str, int] | None = None
+    origin: Origin | None = None  # of a re-packed transformer
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    findings: tuple[Finding, ...]
+    transformers: tuple[Summary, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.severity == "fault" for finding in self.findings)
+
+    def to_dict(self, plans: bool = True) -> dict[str, Any]:
+        transformers = [asdict(summary) for summary in self.transformers]
+        if not plans:
+            transformers = [
+                {key: value for key, value in entry.items() if key != "plan"} for entry in transformers
+            ]
+        findings = [asdict(finding) for finding in self.findings]
+        return {"ok": self.ok, "path": str(self.path), "findings": findings, "transformers": transformers}

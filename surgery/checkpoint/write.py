@@ -1,0 +1,139 @@
+"""Streams tensors into safetensors shards, and copies files, with checksums taken on the way."""
+
+import json
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from surgery.checkpoint import checksums, tiles
+from surgery.checkpoint.documents import write_json
+from surgery.checkpoint.tensors import INDEX, ITEM_BYTES, WEIGHTS, Stored
+
+SHARD_BYTES = 5 * 10**9
+WORKERS = 4
+Advance = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A tensor whose contiguous pieces are read only when it is written."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], Iterable[np.ndarray]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Written:
+    tensors: dict[str, Stored]
+    checksums: dict[str, str]
+    identity: str  # the checksum of all the checksums
+
+
+def write_weights(folder: Path, tensors: list[Pending], shard_bytes: int, advance: Advance) -> Written:
+    """Writes the shards, and an index if there are several. The bytes depend on `tensors` alone."""
+    shards = _split(folder, tensors, shard_bytes)
+    places: dict[str, Stored] = {}
+    for path, members in shards.items():
+        path.touch()
+        blank = dict.fromkeys((tensor.name for tensor in members), checksums.PLACEHOLDER)
+        offset = len(_header(members, blank, checksums.PLACEHOLDER))
+        for tensor in members:
+            places[tensor.name] = Stored(path, tensor.name, tensor.dtype, tensor.shape, offset)
+            offset += tensor.nbytes
+
+    lock = threading.Lock()
+
+    def count(size: int) -> None:
+        with lock:
+            advance(size)
+
+    ordered = [tensor for members in shards.values() for tensor in members]
+    pool = ThreadPoolExecutor(WORKERS)
+    try:
+        results = pool.map(lambda tensor: _write_at(places[tensor.name], tensor.read(), count), ordered)
+        sums = {tensor.name: result for tensor, result in zip(ordered, results, strict=True)}
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+    identity = checksums.of_json(sums)
+    for path, members in shards.items():
+        with path.open("r+b") as file:
+            file.write(_header(members, sums, identity))
+    if len(shards) > 1:
+        homes = {name: place.file.name for name, place in sorted(places.items())}
+        total = sum(tensor.nbytes for tensor in tensors)
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+    return Written({tensor.name: places[tensor.name] for tensor in tensors}, sums, identity)
+
+
+def _split(folder: Path, tensors: list[Pending], shard_bytes: int) -> dict[Path, list[Pending]]:
+    shards: list[list[Pending]] = [[]]
+    used = 0
+    for tensor in tensors:
+        if shards[-1] and used + tensor.nbytes > shard_bytes:
+            shards.append([])
+            used = 0
+        shards[-1].append(tensor)
+        used += tensor.nbytes
+    stem = WEIGHTS.removesuffix(".safetensors")
+    names = [f"{stem}-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    # The format allows no gaps, so the tensors whose size keeps the next one aligned go first.
+    return {
+        folder / name: sorted(members, key=lambda tensor: -math.gcd(tensor.nbytes, 64))
+        for name, members in zip(names if len(shards) > 1 else [WEIGHTS], shards, strict=True)
+    }
+
+
+def _header(tensors: list[Pending], sums: dict[str, str], identity: str) -> bytes:
+    own = json.dumps({tensor.name: sums[tensor.name] for tensor in tensors}, separators=(",", ":"))
+    metadata = {"format": "pt", checksums.IDENTITY_KEY: identity, checksums.TENSORS_KEY: own}
+    header: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for tensor in tensors:
+        span = [offset, offset + tensor.nbytes]
+        header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
+        offset += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text = text.ljust(tiles.round_up(8 + len(text), 64) - 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _write_at(place: Stored, pieces: Iterable[np.ndarray], advance: Advance) -> str:
+    checksum = checksums.new()
+    with place.file.open("r+b") as file:
+        file.seek(place.offset)
+        for piece in pieces:
+            data = piece.data.cast("B")
+            checksum.update(data)
+            file.write(data)
+            advance(len(data))
+        assert file.tell() == place.offset + place.nbytes, place.name
+        if place.nbytes >= 1 << 20 and hasattr(os, "posix_fadvise"):
+            # On Linux this starts the write-back now, so that the final fsync has little left to do.
+            os.posix_fadvise(file.fileno(), place.offset, place.nbytes, os.POSIX_FADV_DONTNEED)
+    return checksum.hexdigest()
+
+
+def as_bytes(path: Path) -> Stored:
+    """A whole file, as one tensor."""
+    return Stored(path, "", "U8", (path.stat().st_size,), 0)
+
+
+def copy_file(source: Path, target: Path, advance: Advance) -> str:
+    """Copies the content alone, through any link, and returns its checksum."""
+    content = as_bytes(source)
+    target.touch()
+    place = Stored(target, "", "U8", content.shape, 0)
+    return _write_at(place, (data for _, data in content.chunks()), advance)
