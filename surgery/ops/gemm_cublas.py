@@ -1,0 +1,68 @@
+"""The library's GEMMs, through torch: product and bias, with no epilogue."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import ScalingType, SwizzleType
+
+from surgery import formats
+from surgery.ops.gemm_problem import Product
+
+_NVFP4_RECIPE = [ScalingType.BlockWise1x16.value, ScalingType.TensorWise.value]
+_NVFP4_SWIZZLE = [SwizzleType.SWIZZLE_32_4_4.value, SwizzleType.NO_SWIZZLE.value]
+
+_constants: dict[tuple[torch.device, float], Tensor] = {}
+
+
+def run(product: Product, out: Tensor) -> None:
+    """Writes `out` `[M, N]`, whose rows may be strided."""
+    if product.operands == "dense":
+        _dense(product, out)
+    elif product.segments == 1:
+        _scaled(product, out)
+    else:
+        for index, columns in enumerate(out.chunk(product.segments, 1)):
+            _scaled(product.segment(index), columns)
+
+
+def _dense(product: Product, out: Tensor) -> None:
+    x, bias = product.x, product.bias
+    w = product.w[:, : x.shape[1]].t()
+    if product.alpha is None:
+        torch.mm(x, w, out=out) if bias is None else torch.addmm(bias, x, w, out=out)
+        return
+    # torch takes a 16-bit GEMM's alpha from the host only, so the accumulator leaves as FP32.
+    shape = (product.segments, -1)
+    sums = torch.mm(x, w, out_dtype=torch.float32).unflatten(1, shape)
+    alpha = formats.from_bits(product.alpha)[: product.segments, None]
+    if bias is None:
+        torch.mul(sums, alpha, out=out.unflatten(1, shape))
+    else:
+        torch.addcmul(bias.view(shape), sums, alpha, out=out.unflatten(1, shape))
+
+
+def _scaled(product: Product, out: Tensor) -> None:
+    assert product.alpha is not None
+    alpha = formats.from_bits(product.alpha)[:1]
+    factor = _constant(out.device, product.factor)
+    e4m3, e2m1 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
+    if product.x_scales is None or product.w_scales is None:
+        x, w = product.x.view(e4m3), product.w.view(e4m3).t()
+        torch._scaled_mm(x, w, factor, alpha, product.bias, None, out.dtype, True, out=out)
+    else:  # `F.scaled_mm` is this call without `out`
+        torch._scaled_mm_v2(
+            product.x.view(e2m1), product.w.view(e2m1).t(),
+            [product.x_scales.view(e4m3), factor], _NVFP4_RECIPE, _NVFP4_SWIZZLE,
+            [product.w_scales.view(e4m3), alpha], _NVFP4_RECIPE, _NVFP4_SWIZZLE,
+            product.bias, out.dtype, out=out,
+        )  # fmt: skip
+
+
+def _constant(device: torch.device, value: float) -> Tensor:
+    constant = _constants.get((device, value))
+    if constant is None:
+        constant = torch.full((1,), value, dtype=torch.float32, device=device)
+        # During capture the fill is only recorded, so the tensor is of no use outside that graph.
+        if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(device).synchronize()  # any stream may read it from now on
+            _constants[device, value] = constant
+    return constant

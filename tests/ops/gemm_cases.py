@@ -1,0 +1,109 @@
+"""Operands for the GEMM tests, and the comparison of a device's result with the reference's."""
+
+import torch
+import torch.nn.functional as F
+
+from surgery import formats
+from surgery.ops.gemm import linear
+from surgery.ops.operand import Operand, Store, Weight
+from surgery.ops.store import write_reference
+
+INPUT_AMAX = 5.0
+# (format of the input, format of the weight)
+ROUTES = [("e4m3", "nvfp4"), ("e4m3", "fp8"), ("nvfp4", "nvfp4"), (None, "nvfp4"), (None, "fp8")]
+
+
+def scale_bits(value):
+    return formats.to_bits(torch.tensor([value]))
+
+
+def make_weight(columns, depth, dtype, format="nvfp4", gains=(1.0,), bias=True):
+    """One segment per gain. A product with unit normal input has a deviation of about the gain."""
+    largest = 2688.0 if format == "nvfp4" else 448.0
+    values = F.pad(torch.randn(columns, depth), (0, formats.padded_width(depth) - depth))
+    if format == "nvfp4":
+        codes, scales = formats.quantize_nvfp4(values, torch.tensor(5 / largest))
+        scales = formats.swizzle(scales)
+    else:
+        codes, scales = formats.encode_e4m3(values / (5 / largest)), None
+    weight_scale = torch.tensor(gains) * (5 / largest / depth**0.5)
+    input_scale = torch.tensor([INPUT_AMAX / largest])
+    bits = map(formats.to_bits, (weight_scale, input_scale, input_scale * weight_scale))
+    offsets = (0.3 * torch.randn(columns)).to(dtype) if bias else None
+    return Weight(codes, scales, *bits, offsets, uniform=len(set(gains)) == 1)
+
+
+def make_input(values, format, weight):
+    if format is None:
+        return Operand(values)
+    factor = 6.0 if format == "e4m3" and weight.block_scales is not None else 1.0
+    store = Store(format, weight.input_scale, factor, dense=False)
+    operand = store.allocate(values, values.shape, values.dtype)
+    write_reference(values, *operand, store.scale, store.factor, 0)
+    return operand
+
+
+def make_case(route, shape, columns, dtype, **options):
+    weight = make_weight(columns, shape[-1], dtype, route[1], **options)
+    return make_input(torch.randn(shape).to(dtype), route[0], weight), weight
+
+
+def make_store(format, dense=False, amax=4.0):
+    return Store(format, scale_bits(amax / 2688), 6.0 if format == "e4m3" else 1.0, dense)
+
+
+def poisoned(store, shape, dtype):
+    """`store` with a destination in which every byte is E4M3's NaN."""
+    into = store.allocate(torch.empty(0), shape, dtype)
+    for part in into:
+        if part is not None:
+            part.view(torch.uint8).fill_(0x7F)
+    return store._replace(into=into)
+
+
+def move(value, device):
+    """Copies the tensors in `value`, keeping their strides and offsets."""
+    if isinstance(value, torch.Tensor):
+        whole = value.as_strided((value.untyped_storage().nbytes() // value.itemsize,), (1,), 0)
+        return whole.to(device, copy=True).as_strided(value.shape, value.stride(), value.storage_offset())
+    if isinstance(value, tuple):
+        return type(value)(*(move(item, device) for item in value))
+    return value
+
+
+def assert_agree(actual, expected, fast_accumulation=False):
+    """Dense values differ by rounding. Codes are equal, but where such a difference crosses a boundary.
+
+    Hopper's FP8 tensor cores keep about 13 bits of a sum, which moves some more codes.
+    """
+    assert [part is None for part in actual] == [part is None for part in expected]
+    if expected.dense is not None:
+        got, want = actual.dense.cpu().float(), expected.dense.float()
+        limit = 0.6 * torch.finfo(expected.dense.dtype).eps + 2e-3 * fast_accumulation
+        assert (got - want).norm() <= limit * want.norm()
+        torch.testing.assert_close(got, want, rtol=4 * limit, atol=20 * limit * want.std().item())
+    for got, want in zip(actual[1:], expected[1:], strict=True):
+        if want is not None:
+            assert (got.cpu() == want).float().mean() >= (0.97 if fast_accumulation else 0.995)
+
+
+def check(device, x, weight, dtype, backend="auto", **options):
+    """Runs `linear` on `device` and compares it with the reference. Returns the device's result."""
+    moved = {name: move(value, device) for name, value in options.items()}
+    actual = linear(move(x, device), move(weight, device), dtype, backend=backend, **moved)
+    with torch.no_grad():
+        expected = reference(x, weight, dtype, **options)
+    assert_agree(actual, expected, x.codes is not None and x.block_scales is None and device == "cuda")
+    return actual
+
+
+def reference(x, weight, dtype, *, gelu=False, store=None, residual=None, modulation=None, gate=None):
+    """Calls the registered CPU op itself, so that it stays the reference when `linear` is redirected."""
+    store = store or Store()
+    data = x.dense if x.codes is None else x.codes
+    out = store.allocate(data, (*data.shape[:2], weight.codes.shape[0]), dtype)
+    torch.ops.surgery.gemm(
+        data, x.block_scales, *weight, dtype, "auto", gelu, residual, *(modulation or (None, None)), gate,
+        *out, store.scale, store.factor, store.column,
+    )  # fmt: skip
+    return out

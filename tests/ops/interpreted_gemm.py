@@ -1,0 +1,48 @@
+"""The GPU tests of the GEMM, on the CPU: Hopper's descriptors and Ada's pointers. See interpreter.py."""
+
+import pytest
+import torch
+
+from surgery.ops import gemm, gemm_dispatch, gemm_triton
+from tests.ops import interpreter, test_gemm
+
+seed = test_gemm.seed
+
+
+@pytest.fixture(autouse=True, params=[90, 89])
+def pretend(request, monkeypatch):
+    interpreter.install(monkeypatch, request.param)
+    monkeypatch.setattr(gemm, "_gemm", gemm_dispatch.run)
+    monkeypatch.setattr(gemm_dispatch, "_plans", {})
+    gemm_triton._loaded.cache_clear()
+    gemm_triton._launcher.cache_clear()
+
+    # On the CPU, torch has no FP32 result for a 16-bit product.
+    def mm(a, b, out_dtype=None, *, out=None, mm=torch.mm):
+        return mm(a, b, out=out) if out_dtype is None else mm(a.to(out_dtype), b.to(out_dtype))
+
+    monkeypatch.setattr(torch, "mm", mm)
+
+
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+@pytest.fixture
+def dtype():
+    return torch.float16  # the interpreter cannot multiply BF16
+
+
+@pytest.fixture(params=["cublas", "triton"])
+def backend(request):
+    return request.param
+
+
+def without_gpu(suite):
+    return type(suite.__name__, (), {name: item for name, item in vars(suite).items() if "test" in name[:4]})
+
+
+TestBackends = without_gpu(test_gemm.TestBackends)
+TestKernel = without_gpu(test_gemm.TestKernel)
+TestKernel.run = staticmethod(test_gemm.TestKernel.run)

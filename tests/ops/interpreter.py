@@ -1,0 +1,106 @@
+"""Runs the Triton launch code on the CPU, in Triton's interpreter, as if on a given GPU.
+
+Triton reads TRITON_INTERPRET when it is imported, so such tests live in a process of their own.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+TYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "u8": torch.uint8,
+    "i8": torch.int8,
+}
+
+
+def run_in_subprocess(name):
+    root = Path(__file__).resolve().parents[2]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", f"tests/ops/{name}"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and " passed" in result.stdout, (
+        result.stdout[-6000:] + result.stderr[-2000:]
+    )
+
+
+class Interpreted:
+    """Stands in for a compiled kernel, and holds each argument to what the signature promises."""
+
+    def __init__(self, capability, kernel, types, constants, warps, stages):
+        self.kernel, self.types, self.constants = kernel, types, constants
+
+    def __getitem__(self, grid):
+        def launch(*values, stream):
+            named = zip(self.kernel.arg_names, values, strict=True)
+            self.kernel[grid](*(self.convert(name, value) for name, value in named))
+
+        return launch
+
+    def convert(self, name, value):
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        if name in self.constants:
+            return self.constants[name]
+        kind, _, multiple = self.types[name].partition(":")
+        if match := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", kind):
+            block = [int(size) for size in match[2].split(",")]
+            return TensorDescriptor(value.base.view(TYPES[match[1]]), value.shape, value.strides, block)
+        if kind.startswith("*"):
+            value = torch.empty(0, dtype=TYPES[kind[1:]]) if value is None else value.view(TYPES[kind[1:]])
+            assert value.data_ptr() % int(multiple or 1) == 0, name
+        else:
+            assert type(value) is (float if kind == "fp32" else int), name
+            assert not multiple or value % int(multiple) == 0, name
+        return value
+
+
+def install(monkeypatch, capability):
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    from surgery.ops import triton_jit
+
+    monkeypatch.setattr(triton_jit, "compile_for", Interpreted)
+    monkeypatch.setattr(triton_jit, "capability", lambda device: capability)
+    monkeypatch.setattr(triton_jit, "processors", lambda device: 3)
+    monkeypatch.setattr(triton_jit, "stream", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
+
+    # The interpreter's own casts to E4M3 do not round to nearest even, and its FMA rounds twice.
+    def convert(data, source, target, rounding):
+        source, target = TYPES[str(source)], TYPES[str(target)]
+        values = torch.from_numpy(np.ascontiguousarray(data).view(np.uint8).copy()).view(source).float()
+        values = values.clamp(-448, 448) if target == torch.float8_e4m3fn else values
+        return values.to(target).view(torch.uint8).numpy().view(f"uint{8 * target.itemsize}")
+
+    def fma(builder, x, y, z):
+        exact = x.data.astype(np.float64) * y.data + z.data
+        return interpreter.TensorHandle(exact.astype(np.float32), z.dtype.scalar)
+
+    def assembly(text, constraints, arguments, *rest, **options):
+        if text.startswith("prefetch"):
+            return None
+        (x,) = arguments
+        if text.startswith("cvt.rn.satfinite.e4m3x2"):
+            return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True).to(tl.int16) * 257
+        assert text.startswith("tanh.approx")
+        return tl.tensor(interpreter.TensorHandle(np.tanh(x.handle.data), tl.float32), x.type)
+
+    # Triton 3.6 calls int() on arrays of one element, which newer NumPy refuses.
+    def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fma)
+    monkeypatch.setattr(tl, "inline_asm_elementwise", assembly)

@@ -1,0 +1,360 @@
+"""The packed linear: its reference against first principles, and the GPU back ends against the reference.
+
+`interpreted_gemm.py` runs the tests of `TestBackends` again without a GPU.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from surgery import formats
+from surgery.errors import KernelError, OptionError
+from surgery.ops.activation import activation
+from surgery.ops.expand import expand
+from surgery.ops.gemm import linear, product_reference
+from surgery.ops.operand import Modulation, Operand, Store
+from surgery.ops.store import dequantize, write_reference
+from tests.ops import interpreter
+from tests.ops.gemm_cases import (
+    ROUTES,
+    assert_agree,
+    check,
+    make_case,
+    make_input,
+    make_store,
+    make_weight,
+    move,
+    poisoned,
+    reference,
+    scale_bits,
+)
+
+BF16 = torch.bfloat16
+FP8_MODE, NVFP4_MODE, BF16_MODE = ROUTES[0], ROUTES[2], ROUTES[3]
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=str)
+def test_reference_approximates_the_unquantized_product(route):
+    gains = torch.tensor([1.0, 4.0, 0.25])
+    weight = make_weight(96, 336, torch.float32, route[1], tuple(gains.tolist()))
+    torch.manual_seed(0)
+    matrix = torch.randn(96, 336) * gains.repeat_interleave(32)[:, None] / 336**0.5
+    x = torch.randn(2, 40, 336)
+    y = linear(make_input(x, route[0], weight), weight, torch.float32).dense - weight.bias
+    exact = F.linear(x, matrix)
+    for got, want in zip(y.chunk(3, -1), exact.chunk(3, -1), strict=True):
+        assert (got - want).norm() / want.norm() < (0.15 if route[1] == "nvfp4" else 0.05)
+
+
+@pytest.mark.parametrize("format", ["e4m3", "nvfp4"])
+def test_reference_epilogues_equal_the_separate_ops(format):
+    x, weight = make_case(NVFP4_MODE, (2, 9, 64), 80, BF16)
+    rows = Modulation(torch.randn(2, 6, 80), formats.to_bits(torch.randn(6, 80)))
+    for options in (
+        {"gelu": True, "store": make_store(format, dense=True)},
+        {"residual": torch.randn(2, 9, 80).to(BF16), "modulation": rows, "gate": 5},
+    ):
+        fused = linear(x, weight, BF16, **options)
+        separate = linear(x, weight, BF16, fuse_epilogue=False, **options)
+        torch.testing.assert_close(fused, separate, rtol=0, atol=0)
+
+
+def test_misuse_is_named():
+    x, weight = make_case(NVFP4_MODE, (1, 4, 64), 32, BF16)
+    with pytest.raises(OptionError, match="auto, cublas, triton"):
+        linear(x, weight, BF16, backend="cutlass")
+    with pytest.raises(ValueError, match="64 features, and the weight 128"):
+        linear(x, make_weight(32, 128, BF16), BF16)
+    with pytest.raises(ValueError, match="without an input scale"):
+        linear(x, weight._replace(alpha=None), BF16)
+    with pytest.raises(ValueError, match="FP8 layer"):
+        linear(x, make_weight(32, 64, BF16, "fp8"), BF16)
+    with pytest.raises(ValueError, match="no GELU"):
+        linear(x, weight, BF16, gelu=True, residual=torch.zeros(1, 4, 32))
+
+
+def test_traces_whole(device):
+    x, weight = (move(part, device) for part in make_case(FP8_MODE, (1, 129, 128), 256, BF16))
+    store = move(make_store("e4m3", dense=True), device)
+
+    def step(x):
+        return linear(x, weight, BF16, backend="triton", gelu=True, store=store)
+
+    traced = torch.compile(step, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(traced, step(x), rtol=0, atol=0)
+    arguments = (x.codes, None, *weight, BF16, "triton", True, None, None, None, None)
+    torch.library.opcheck(torch.ops.surgery.gemm, (*arguments, *traced, store.scale, 6.0, 0))
+
+
+def test_gpu_code_in_the_interpreter():
+    pytest.importorskip("triton")
+    interpreter.run_in_subprocess("interpreted_gemm.py")
+
+
+@gpu
+@pytest.mark.parametrize("backend", ["cublas", "triton"])
+class TestBackends:
+    @pytest.fixture
+    def device(self):
+        return "cuda"
+
+    @pytest.fixture
+    def dtype(self):
+        return BF16
+
+    @pytest.mark.parametrize("route", ROUTES, ids=str)
+    @pytest.mark.parametrize("gains", [(1.0, 1.0, 1.0), (1.0, 2.0, 0.5)], ids=["uniform", "segments"])
+    @pytest.mark.parametrize("columns", [768, 144])  # segments of whole tiles, and within one
+    def test_product(self, device, dtype, backend, route, gains, columns):
+        check(device, *make_case(route, (1, 77, 336), columns, dtype, gains=gains), dtype, backend)
+
+    @pytest.mark.parametrize("route", [FP8_MODE, NVFP4_MODE, BF16_MODE], ids=str)
+    @pytest.mark.parametrize("rows", [0, 1, 130])
+    def test_twelve_columns_without_bias(self, device, dtype, backend, route, rows):
+        x, weight = make_case(route, (1, max(rows, 1), 64), 12, dtype, bias=False)
+        if rows:
+            check(device, x, weight, dtype, backend)
+        else:
+            x = Operand(*(None if part is None else part[:, :0] for part in x))
+            assert linear(move(x, device), move(weight, device), dtype).dense.shape == (1, 0, 12)
+
+    @pytest.mark.parametrize("format", ["e4m3", "nvfp4"])
+    @pytest.mark.parametrize("rows", [1, 77, 127, 129, 1560])
+    def test_gelu_and_store_write_their_padding(self, device, dtype, backend, format, rows):
+        x, weight = make_case((format, "nvfp4"), (1, rows, 128), 336, dtype)
+        store = poisoned(make_store(format, dense=True), (1, rows, 336), dtype)
+        out = move(check(device, x, weight, dtype, backend, gelu=True, store=store), "cpu")
+        assert not out.codes[..., 336 // (2 if format == "nvfp4" else 1) :].any()
+        if format == "nvfp4":
+            scales = formats.unswizzle(out.block_scales)
+            assert not scales[rows:].any() and not scales[:, 21:].any()
+        # Given its own dense result, the kernel's quantization is the reference's, bit for bit.
+        again = store.allocate(out.dense, out.dense.shape, dtype)
+        write_reference(out.dense, *again, store.scale, store.factor, 0)
+        torch.testing.assert_close(out, again, rtol=0, atol=0)
+
+    @pytest.mark.parametrize("format", ["e4m3", "nvfp4"])
+    @pytest.mark.parametrize(("column", "columns"), [(128, 336), (64, 128), (48, 64), (0, 48)])
+    def test_store_at_a_column_leaves_the_others(self, device, dtype, backend, format, column, columns):
+        x, weight = make_case((format, "nvfp4"), (2, 70, 128), columns, dtype)
+        store = poisoned(make_store(format), (2, 70, 464), dtype)._replace(column=column)
+        out = move(check(device, x, weight, dtype, backend, gelu=True, store=store), "cpu")
+        written = ~dequantize(out, store, 464).isnan()
+        assert written[..., column : column + columns].all()
+        assert written.sum() == 2 * 70 * columns
+
+    @pytest.mark.parametrize("format", ["e4m3", "nvfp4"])
+    def test_store_saturates_and_keeps_zero_rows(self, device, dtype, backend, format):
+        weight = make_weight(128, 128, dtype, bias=False)
+        values = torch.randn(1, 40, 128).to(dtype)
+        values[0, 3] = 0
+        store = make_store(format, amax=0.3)
+        out = check(
+            device, make_input(values, format, weight), weight, dtype, backend, gelu=True, store=store
+        )
+        result = dequantize(move(out, "cpu"), store, 128)
+        assert result.max() == pytest.approx(0.3) and not result[0, 3].any()
+
+    @pytest.mark.parametrize(
+        ("batch", "gates", "table"),
+        [(1, (1, 6), True), (1, (1, 3), False), (2, (2, 6), True), (2, (2, 70, 6), True), (2, None, False)],
+    )
+    def test_gate_and_residual(self, device, dtype, backend, batch, gates, table):
+        x, weight = make_case(FP8_MODE, (batch, 70, 128), 336, dtype)
+        options = {"residual": torch.randn(batch, 90, 400).to(dtype)[:, 20:, 32:368]}
+        if gates:
+            bits = formats.to_bits(torch.randn(gates[-1], 336)) if table else None
+            values = torch.randn(*gates, 336).to(torch.float32 if table else dtype)
+            options |= {"modulation": Modulation(values, bits), "gate": 2}
+        check(device, x, weight, dtype, backend, **options)
+
+    def test_strided_and_misaligned_input(self, device, dtype, backend):
+        weight = make_weight(64, 128, dtype)
+        wide = torch.randn(2, 50, 400).to(dtype)
+        for values in (wide[..., 128:256], wide[:, 10:, :128], wide[..., 3:131]):
+            check(device, Operand(values), weight, dtype, backend)
+
+    def test_resident_expansion_is_what_is_read(self, device, dtype, backend):
+        x, weight = make_case(FP8_MODE, (1, 40, 128), 64, dtype)
+        resident = weight._replace(
+            codes=torch.zeros_like(weight.codes),
+            expanded=expand(weight.codes, weight.block_scales, torch.uint8),
+        )
+        out = linear(move(x, device), move(resident, device), dtype, backend=backend)
+        assert_agree(out, reference(x, weight, dtype), fast_accumulation=True)
+
+    @pytest.mark.parametrize("route", [FP8_MODE, NVFP4_MODE], ids=str)
+    def test_unscaled_sums_do_not_overflow_float16(self, device, backend, route):
+        weight = make_weight(64, 512, torch.float16)
+        x = make_input(torch.full((1, 8, 512), 5.0).half(), route[0], weight)
+        assert (product_reference(x, weight) / formats.from_bits(weight.alpha)).abs().max() > 1e7
+        check(device, x, weight, torch.float16, backend)
+
+    def test_wrong_tensors_are_refused(self, device, dtype, backend):
+        x, weight = (move(part, device) for part in make_case(FP8_MODE, (1, 8, 64), 64, dtype))
+        stream = torch.zeros(1, 8, 64, dtype=dtype, device=device)
+        with pytest.raises(KernelError, match="The residual should be"):
+            linear(x, weight, dtype, backend=backend, residual=stream[:, :4])
+        with pytest.raises(KernelError, match="has no row 8"):
+            linear(x, weight, dtype, backend=backend, residual=stream, modulation=Modulation(stream), gate=8)
+        with pytest.raises(KernelError, match="The result should be"):
+            linear(x, weight, dtype, backend=backend, store=Store(into=Operand(stream), column=64))
+
+
+@gpu
+class TestKernel:
+    """The Triton kernel's variants that a small problem, or this GPU, would not choose."""
+
+    @pytest.fixture
+    def device(self):
+        return "cuda"
+
+    @pytest.fixture
+    def dtype(self):
+        return BF16
+
+    @staticmethod
+    def run(device, route, x, weight, dtype, tiling, **options):
+        from surgery.ops import gemm_dispatch
+        from surgery.ops.gemm_problem import Epilogue
+
+        store = move(options.get("store", Store()), device)
+        codes, block_scales = move(x.codes, device), move(x.block_scales, device)
+        out = store.allocate(codes, (*codes.shape[:2], len(weight.codes)), dtype)
+        rows = move(options["modulation"], device) if "modulation" in options else (None, None)
+        epilogue = Epilogue(
+            options.get("gelu", False), move(options.get("residual"), device), *rows, options.get("gate"),
+            *out, store.scale, store.factor,
+        )  # fmt: skip
+        call = gemm_dispatch.Call(
+            route, codes, block_scales, move(weight, device), dtype, epilogue, codes.get_device()
+        )
+        gemm_dispatch.execute(call, tiling)
+        assert_agree(out, reference(x, weight, dtype, **options), route == "fp8" and device == "cuda")
+
+    @pytest.mark.parametrize("index", range(3))
+    def test_every_tiling_over_several_waves(self, device, dtype, index):
+        from surgery.ops import gemm_triton, triton_jit
+
+        tilings = gemm_triton.tilings(triton_jit.capability(0))
+        tiling = tilings[index % len(tilings)]
+        rows, columns = (
+            (4200, 2384) if device == "cuda" else (1100, 336)
+        )  # ragged, and over one group of rows
+        x, weight = make_case(FP8_MODE, (1, rows, 336), columns, dtype)
+        stream = torch.randn(1, rows, columns).to(dtype)
+        gates = Modulation(torch.randn(1, 3, columns).to(dtype))
+        self.run(device, "fp8", x, weight, dtype, tiling)
+        self.run(device, "fp8", x, weight, dtype, tiling, gelu=True, store=make_store("e4m3"))
+        self.run(device, "fp8", x, weight, dtype, tiling, residual=stream, modulation=gates, gate=2)
+
+    def test_block_scaled_kernel(self, device, dtype):
+        """Before Blackwell only the dot is emulated: the loads, the scales' addressing and the epilogue run."""
+        from surgery.ops import gemm_triton, triton_jit
+
+        if triton_jit.capability(0) < 90:
+            pytest.skip("block scales are loaded by TMA")
+        x, weight = make_case(NVFP4_MODE, (2, 150, 336), 336, dtype, gains=(1.0, 2.0, 0.5))
+        store = poisoned(make_store("nvfp4", dense=True), (2, 150, 336), dtype)
+        # Two tiles of scales each way, with shared memory to spare for the decoded operands.
+        tiling = gemm_triton.Tiling(128, 256, 64, 8, 2, 16)
+        self.run(device, "nvfp4", x, weight, dtype, tiling, gelu=True, store=store)
+
+
+@gpu
+@pytest.mark.parametrize("backend", ["cublas", "triton"])
+@pytest.mark.parametrize("route", [FP8_MODE, NVFP4_MODE], ids=str)
+def test_fused_epilogue_gives_the_unfused_codes(backend, route):
+    x, weight = (move(part, "cuda") for part in make_case(route, (1, 1560, 1536), 1024, BF16))
+    store = move(make_store(route[0]), "cuda")
+    fused = linear(x, weight, BF16, backend="triton", gelu=True, store=store)
+    unfused = activation(F.gelu(linear(x, weight, BF16, backend=backend).dense, approximate="tanh"), store)
+    assert_agree(fused, move(unfused, "cpu"))
+
+
+@gpu
+@pytest.mark.parametrize("backend", ["auto", "cublas", "triton"])
+def test_graph_replay_and_side_stream(backend):
+    weight = make_weight(256, 128, BF16)
+    first, second = (make_input(torch.randn(1, 129, 128).to(BF16), "e4m3", weight) for _ in range(2))
+    x, on_device = move(first, "cuda"), move(weight, "cuda")
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        eager = linear(x, on_device, BF16, backend=backend, gelu=True)
+    side.synchronize()
+    assert_agree(eager, reference(first, weight, BF16, gelu=True), fast_accumulation=True)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = linear(x, on_device, BF16, backend=backend, gelu=True)
+        unseen = linear(Operand(None, x.codes[:, :100]), on_device, BF16, backend=backend, gelu=True)
+    x.codes.copy_(second.codes)
+    graph.replay()
+    expected = reference(second, weight, BF16, gelu=True)
+    assert_agree(out, expected, fast_accumulation=True)
+    assert_agree(unseen, Operand(expected.dense[:, :100]), fast_accumulation=True)
+
+
+@gpu
+def test_auto_times_once_and_remembers(tmp_path, monkeypatch):
+    from surgery.ops import gemm_dispatch, gemm_tuning
+
+    monkeypatch.setenv("SURGERY_CACHE", str(tmp_path))
+    case = make_case(FP8_MODE, (1, 333, 128), 256, BF16)
+    for _ in range(2):  # the second time as a new process, which must not measure
+        monkeypatch.setattr(gemm_dispatch, "_plans", {})
+        monkeypatch.setattr(gemm_tuning, "_choices", {})
+        check("cuda", *case, BF16)
+        monkeypatch.setattr(gemm_tuning, "measure", None)
+        assert [shape.rows for shape in gemm_tuning.choices()] == [333]
+
+
+@gpu
+@pytest.mark.parametrize("backend", ["cublas", "triton"])
+def test_offsets_past_32_bits(backend):
+    """720p with batched guidance: 151,200 x 15,360 as a result, and then as an input."""
+    rows, width = 151_200, 15_360
+    x, up = make_case(FP8_MODE, (1, 200, 64), width, BF16)
+    down = make_weight(64, width, BF16)._replace(input_scale=scale_bits(4 / 2688))
+    store = make_store("e4m3")
+    tall = Operand(None, x.codes.cuda().repeat(1, rows // 200, 1))
+    hidden = linear(tall, move(up, "cuda"), BF16, backend=backend, gelu=True, store=move(store, "cuda"))
+    last = Operand(None, hidden.codes[:, -200:].cpu())
+    assert_agree(last, reference(x, up, BF16, gelu=True, store=store), fast_accumulation=True)
+    out = linear(hidden, move(down, "cuda"), BF16, backend=backend).dense
+    assert torch.equal(out[:, -200:], out[:, :200])
+    expected = product_reference(last, down)
+    assert (out[:, -200:].cpu() - expected).norm() / expected.norm() < 0.02
+
+
+@gpu
+def test_residual_whose_strides_span_32_bits():
+    x, weight = make_case(FP8_MODE, (2, 70, 128), 336, BF16)
+    stream = torch.randn(2, 70, 336).to(BF16)
+    spread = torch.empty(2**32 + stream[0].numel(), dtype=BF16, device="cuda")
+    spread = spread.as_strided(stream.shape, (2**32, 336, 1)).copy_(stream)
+    out = linear(move(x, "cuda"), move(weight, "cuda"), BF16, backend="triton", residual=spread)
+    assert_agree(out, reference(x, weight, BF16, residual=stream), fast_accumulation=True)
+
+
+@gpu
+def test_all_positive_sum_is_no_worse_than_the_library():
+    """The worst case for Hopper's FP8 accumulator, which truncates."""
+    rows, columns, depth = 2048, 2048, 13_824
+    a, b = (formats.encode_e4m3(torch.rand(size, depth, device="cuda") * 448) for size in (rows, columns))
+    one = torch.ones(1, device="cuda")
+    weight = make_weight(16, 64, BF16, "fp8", bias=False)._replace(codes=b, alpha=formats.to_bits(one))
+    exact = formats.decode_e4m3(a).double() @ formats.decode_e4m3(b).double().T
+    e4m3 = torch.float8_e4m3fn
+    library = torch._scaled_mm(a.view(e4m3), b.view(e4m3).T, one, one, out_dtype=BF16, use_fast_accum=True)
+    ours = linear(Operand(None, a[None]), move(weight, "cuda"), BF16, backend="triton").dense[0]
+    errors = [((result - exact).norm() / exact.norm()).item() for result in (ours, library)]
+    print(f"relative error: Triton {errors[0]:.4f}, library {errors[1]:.4f}")
+    assert errors[0] <= 1.01 * errors[1]
