@@ -73,7 +73,7 @@ def read_settings(recipe: Recipe, config: dict[str, Any], file: Path | str) -> d
     """The config values that shape the model, with diffusers' defaults filled in."""
     findings = Findings()
     defaults = recipe.defaults | dict.fromkeys(recipe.optional)
-    settings = {key: config.get(key, default) for key, default in defaults.items()}
+    settings: dict[str, Any] = {key: config.get(key, default) for key, default in defaults.items()}
     counts = {stack.count for stack in recipe.stacks.values()}
     remedy = "Use the config that came with these weights."
     for key, value in settings.items():

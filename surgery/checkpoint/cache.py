@@ -11,7 +11,7 @@ from surgery.checkpoint.convert import prepare
 from surgery.checkpoint.descriptors import FORMAT_VERSION
 from surgery.checkpoint.findings import Findings, describe, printable
 from surgery.checkpoint.folders import open_checkpoint
-from surgery.checkpoint.locate import Location
+from surgery.checkpoint.hub import Resolved
 from surgery.checkpoint.manifest import read_manifest
 from surgery.checkpoint.source import Overrides
 from surgery.checkpoint.staging import DestinationError, locked
@@ -42,7 +42,7 @@ def ensure_converted(
     if checkpoint.repacked:
         return path if path.is_dir() else path.parent
     overrides = Overrides.parse(recipe, nibbles, scales, repair)
-    job = prepare(Location(path, repo_id, revision), config, overrides)
+    job = prepare(Resolved(path, path, repo_id, revision), config, overrides)
     request = [os.path.realpath(path), config and os.path.realpath(config), repr(overrides)]
     stats = [(os.path.realpath(file), file.stat()) for file in job.inputs()]
     state = [

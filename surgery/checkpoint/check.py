@@ -6,10 +6,10 @@ from typing import Any
 
 from surgery.checkpoint import checksums, validate
 from surgery.checkpoint.config import read_config
-from surgery.checkpoint.findings import CONVERT_AGAIN, Findings, fault
+from surgery.checkpoint.findings import CONVERT_AGAIN, Finding, Findings, fault
 from surgery.checkpoint.folders import CONFIG, Checkpoint, Transformer, carried_files, open_checkpoint
+from surgery.checkpoint.hub import resolve
 from surgery.checkpoint.layout import Layout
-from surgery.checkpoint.locate import locate
 from surgery.checkpoint.manifest import MANIFEST, read_manifest
 from surgery.checkpoint.pack import pack
 from surgery.checkpoint.plan import make_plan
@@ -18,6 +18,7 @@ from surgery.checkpoint.report import Report, Summary, measure
 from surgery.checkpoint.source import Overrides, read_source
 from surgery.checkpoint.tensors import Weights
 from surgery.checkpoint.write import as_bytes
+from surgery.errors import CheckpointError
 
 
 def check(
@@ -37,7 +38,12 @@ def check(
     `quick` reads headers and scales but not the bulk of the data, which is enough for the plan.
     """
     findings, summaries = Findings(), []
-    location = locate(src, hub, transformers_only=True)
+    try:
+        location = resolve(src, transformers_only=True, **hub)
+    except CheckpointError as error:
+        return Report(
+            Path(src), (Finding("fault", os.fspath(src), None, str(error), "Nothing was checked."),), ()
+        )
     with findings.collect():
         overrides = Overrides.parse(recipe, nibbles, scales, repair)
         checkpoint = open_checkpoint(location.path, None if config is None else Path(config), findings)
@@ -47,7 +53,7 @@ def check(
                     summaries.append(_check_repacked(transformer, findings, quick, progress))
                 else:
                     summaries.append(_check_source(transformer, overrides, findings, quick, progress))
-        if location.repo_id is None:  # from the Hub, only the transformers were fetched
+        if os.path.exists(os.path.expanduser(src)):  # from the Hub, only the transformers were fetched
             carried_files(checkpoint, findings)
             if checkpoint.repacked and checkpoint.index and not quick:
                 _check_carried(checkpoint, findings, progress)

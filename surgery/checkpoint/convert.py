@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint import checksums
+from surgery.checkpoint.card import write_card
 from surgery.checkpoint.config import Checksums, Config, Origin, make_config
 from surgery.checkpoint.descriptors import Plan
 from surgery.checkpoint.documents import write_json
 from surgery.checkpoint.findings import Findings, UnsoundCheckpoint, fault
 from surgery.checkpoint.folders import CONFIG, MODEL_INDEX, Checkpoint, carried_files, open_checkpoint
-from surgery.checkpoint.locate import Location, locate
+from surgery.checkpoint.hub import Resolved, resolve
 from surgery.checkpoint.manifest import write_manifest
 from surgery.checkpoint.pack import pack
 from surgery.checkpoint.plan import make_plan
@@ -55,7 +56,7 @@ def convert(
         raise OptionError("The output is empty. Name a new folder.")
     overrides = Overrides.parse(recipe, nibbles, scales, repair)
     check_destination(Path(out), [Path(src)] if os.path.exists(src) else [], force)  # before any download
-    location = locate(src, hub)
+    location = resolve(src, **hub)
     job = prepare(location, None if config is None else Path(config), overrides)
     return job.write(Path(out), force=force, shard_bytes=shard_bytes, progress=progress)
 
@@ -64,7 +65,7 @@ def convert(
 class Conversion:
     """A source whose structure is sound. Its bulk values are checked as they are written."""
 
-    location: Location
+    location: Resolved
     checkpoint: Checkpoint
     sources: dict[str, Source]
     carried: list[Path]
@@ -96,7 +97,8 @@ class Conversion:
                 }
                 carried = self._carry(folder, link, advance)
                 if not link:
-                    self._write_card(folder, plans)
+                    found = self.location
+                    write_card(found.root, folder, repo_id=found.repo_id, revision=found.revision)
                 write_manifest(folder, {name: c.checksums.identity for name, c in configs.items()}, carried)
         except UnsoundCheckpoint as error:
             # Writing stops at the first bad value, and the user should hear of them all.
@@ -107,9 +109,7 @@ class Conversion:
             source.report_repairs(self.findings)
             config = configs[name]
             summaries.append(
-                Summary(
-                    name, config.family, source.layout, config.plan(), measure(tensors[name]), config.source
-                )
+                Summary(name, config.family, source.layout, config.plan(), measure(tensors[name]))
             )
         return Report(out, tuple(self.findings), tuple(summaries))
 
@@ -158,9 +158,6 @@ class Conversion:
                     sums[name.as_posix()] = checksum
         return sums
 
-    def _write_card(self, folder: Path, plans: dict[str, Plan]) -> None:
-        pass
-
 
 def _without_bom(path: Path) -> bytes | None:
     """The rest of a file that starts with a byte order mark, which diffusers cannot read."""
@@ -173,7 +170,7 @@ def _scan(sources: dict[str, Source], findings: Findings) -> None:
         source.scan(findings, lambda size: None)
 
 
-def prepare(location: Location, config: Path | None, overrides: Overrides) -> Conversion:
+def prepare(location: Resolved, config: Path | None, overrides: Overrides) -> Conversion:
     findings, sources = Findings(), {}
     checkpoint = open_checkpoint(location.path, config, findings)
     for transformer in checkpoint.transformers:

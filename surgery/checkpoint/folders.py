@@ -75,7 +75,7 @@ def _open_transformer(name: str, path: Path, config: Path | None) -> Transformer
         elif path.is_dir() and any(os.path.lexists(path / part / CONFIG) for part in TRANSFORMERS):
             remedy = "Restore it, or name the transformer's own folder."
             raise fault(path / MODEL_INDEX, None, "The file is missing.", remedy)
-    return Transformer(name, path, config and read_json(config), config)
+    return Transformer(name, path, read_json(config) if config else None, config)
 
 
 def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findings) -> None:
@@ -137,12 +137,15 @@ def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
 
 
 def _list_files(folder: Path) -> list[Path]:
-    files, pending, seen = [], [folder], 0
+    files: list[Path] = []
+    pending, seen = [folder], 0
     while pending:
         for path in sorted(pending.pop().iterdir()):
             seen += 1
             if seen > limits.COMPONENT_FILES or len(path.parts) > len(folder.parts) + limits.NESTING:
-                cause = f"The folder is over the limit of {limits.COMPONENT_FILES:,} files or {limits.NESTING} levels."
+                cause = (
+                    f"It is over the limit of {limits.COMPONENT_FILES:,} files or {limits.NESTING} levels."
+                )
                 raise fault(
                     folder, None, cause, "Remove what the component does not need, and any link loop."
                 )

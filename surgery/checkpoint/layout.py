@@ -16,7 +16,7 @@ from surgery.checkpoint.tensors import Stored
 NIBBLES = ("low", "high")
 SCALES = ("linear", "swizzled")
 SAMPLE_BLOCKS = 64
-_SQUARES = np.tile(np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6]) ** 2, 2)
+_SQUARES = np.tile(np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32) ** 2, 2)
 _BYTE_ENERGY = np.add.outer(_SQUARES, _SQUARES).ravel()
 
 
@@ -60,7 +60,9 @@ def identify(
         return Layout("unknown", None, None, ("swap_weight_nibbles is set, which has been wrong before",))
     if header.config is not None and not naming.original:
         evidence = "the header has ModelOpt's quantization_config"
-        return Layout("post-processed ModelOpt", "low", declared and declared.scale_layout, (evidence,))
+        return Layout(
+            "post-processed ModelOpt", "low", declared.scale_layout if declared else None, (evidence,)
+        )
     if header.layers and declared and not naming.original:
         return Layout("unknown", None, None, ("the config is ModelOpt's, but the header is ComfyUI's",))
     if naming.original and family == "flux":

@@ -82,7 +82,10 @@ def _site(
             refused.setdefault(reason, []).append(name.removeprefix(f"{block}."))
         else:
             fused.append(layers[name])
-    reasons = [f"{', '.join(names)}: {reason}" for reason, names in refused.items()]
+    reasons = [
+        reason if len(names) == len(consumers) else f"{', '.join(names)}: {reason}"
+        for reason, names in refused.items()
+    ]
     reasons += [notes[name] for name in activation.consumers if name in notes]
     scale = f"{block}.{activation.role}_scale_bits" if fused and activation.producer.kind != "silu" else None
     names = tuple(layer.name for layer in fused)

@@ -3,7 +3,7 @@
 import functools
 import os
 import tomllib
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -131,4 +131,4 @@ def load_recipe(name_or_file: str | os.PathLike[str]) -> Recipe:
     if len(recipe.ignore) + len(recipe.stray) > limits.IGNORE_PATTERNS:
         raise fault(path, None, f"The patterns are over the limit of {limits.IGNORE_PATTERNS:,}.", remedy)
     # Defaults that only compare equal, as 16.0 does to 16, must not reach the shapes.
-    return Recipe(**vars(recipe) | {"defaults": base.defaults})
+    return replace(recipe, defaults=base.defaults)

@@ -252,7 +252,7 @@ def _compare_declared(source: Source, findings: Findings) -> None:
         elif not ignored and linear.input_scale is None:
             remedy = "The layer runs unfused on unquantized input; calibrate the model to fuse it."
             findings.add("warning", file, f"{module}.input_scale", "The input scale is missing.", remedy)
-        if (algorithm := declared and declared.algorithm_of(name)) is None:
+        if (algorithm := declared.algorithm_of(name) if declared else None) is None:
             continue
         if ALGORITHMS[algorithm] != linear.format:
             cause = f"The config says {algorithm}, but the tensors are {linear.format.upper()}."

@@ -47,7 +47,7 @@ def check_destination(out: str | Path, sources: Iterable[str | Path] = (), force
         return
     if (manifest := read_manifest(target)) is None:
         raise DestinationError(
-            f"{out} exists and is not an earlier output, so it is never replaced. Choose another folder."
+            f"{out} exists and is not an earlier output, so it is kept. Choose another folder."
         )
     if not force:
         raise DestinationError(f"{out} holds an earlier output. Pass --force to replace it.")
@@ -88,7 +88,7 @@ def staged(out: Path, sources: list[Path], force: bool, size: int) -> Iterator[P
                 _clean(target, work, old)
                 check_destination(out, sources, force)
                 if (free := shutil.disk_usage(target.parent).free) < size + SPARE_BYTES:
-                    need = f"needs {(size + SPARE_BYTES) / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free"
+                    need = f"needs {(size + SPARE_BYTES) / 1e9:.2f} GB, and {free / 1e9:.2f} GB are free"
                     raise DestinationError(f"{out} {need}. Free some space or choose another disk.")
                 work.mkdir()
                 yield work

@@ -125,7 +125,8 @@ def _check_shapes(plan: Plan, model: Architecture, weights: Weights, file: Path,
         if tensor is None:
             findings.add("fault", file.parent, name, "The tensor is missing.", CONVERT_AGAIN)
         elif tensor.shape != slot.shape or tensor.dtype not in ((slot.dtype,) if slot.dtype else FLOATS):
-            cause = f"Expected {slot.dtype or 'floating'} {list(slot.shape)}, found {tensor.dtype} {list(tensor.shape)}."
+            expected = f"{slot.dtype or 'floating'} {list(slot.shape)}"
+            cause = f"Expected {expected}, found {tensor.dtype} {list(tensor.shape)}."
             findings.add("fault", tensor.file, name, cause, CONVERT_AGAIN)
     for name, tensor in weights.tensors.items():
         if name not in slots and tensor.nbytes:

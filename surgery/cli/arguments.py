@@ -1,0 +1,143 @@
+"""The command line's grammar. Each option is named after the parameter that receives it."""
+
+import argparse
+from pathlib import Path
+
+from surgery import __version__
+
+SOURCE = "a pipeline folder, a transformer folder, a single file, or a Hub id"
+EPILOG = "Exit status: 0 fine (warnings allowed), 1 the checkpoint or the run is at fault, 2 wrong usage."
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="surgery",
+        description="Check, re-pack and run ModelOpt NVFP4 Wan and FLUX checkpoints.",
+        epilog=EPILOG,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"dit-surgery {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, declare in (
+        ("check", "report every fault in a source or re-packed checkpoint", _check),
+        ("convert", "check a checkpoint and re-pack it for the fused kernels", _convert),
+        ("inspect", "show what is fused, what is not and why, and the sizes", _check),
+        ("verify", "run the fused path against the unfused one on this machine", _verify),
+        ("doctor", "show this GPU's modes, and test or compile the kernels", _doctor),
+        ("quantize", "calibrate a BF16 pipeline with ModelOpt, then convert it", _quantize),
+    ):
+        description = f"{summary[0].upper()}{summary[1:]}."
+        declare(
+            commands.add_parser(
+                name, help=summary, description=description, epilog=EPILOG, allow_abbrev=False
+            )
+        )
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"expected a positive integer, found {text!r}")
+    return int(text)
+
+
+def _json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
+
+
+def _recipe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--recipe", metavar="NAME_OR_FILE", help="wan, flux or a TOML file (default: the model's)"
+    )
+
+
+def _output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", metavar="OUT", help="the folder to write; it appears whole or not at all")
+    parser.add_argument("--force", action="store_true", help="replace an earlier output")
+
+
+def _hub(parser: argparse.ArgumentParser, subfolder: bool = True) -> None:
+    add = parser.add_argument_group("Hub").add_argument
+    add("--revision", help="a branch, tag or commit")
+    add("--token", help="default: HF_TOKEN, or the one saved by `hf auth login`")
+    add(
+        "--offline",
+        "--local-files-only",
+        dest="local_files_only",
+        action="store_true",
+        help="use the cache alone",
+    )
+    if subfolder:
+        add("--subfolder", metavar="NAME", help="a folder inside SRC, such as transformer_2")
+        add("--cache-dir", type=Path, metavar="DIR", help="default: huggingface-hub's cache")
+
+
+def _reading(parser: argparse.ArgumentParser) -> None:
+    _recipe(parser)
+    _json(parser)
+    parser.add_argument("--quiet", "-q", dest="progress", action="store_false", help="show no progress bar")
+    add = parser.add_argument_group("reading a source").add_argument
+    add("--config", type=Path, metavar="FILE", help="the transformer's diffusers config.json")
+    add(
+        "--nibbles", choices=("low", "high"), help="the nibble that holds the even column (default: detected)"
+    )
+    add("--scales", choices=("linear", "swizzled"), help="the order of the block scales (default: detected)")
+    add("--repair", action="store_true", help="read NaN block scales as 448; the source is not changed")
+    _hub(parser)
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("src", metavar="SRC", help=SOURCE)
+    _reading(parser)
+
+
+def _convert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("src", metavar="SRC", help=SOURCE)
+    _output(parser)
+    _reading(parser)
+
+
+def _verify(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CKPT", help=SOURCE)
+    _json(parser)
+    add("--subfolder", metavar="NAME", help="default: every transformer")
+    add("--revision", help="a branch, tag or commit on the Hub")
+    add("--device", help="default: the GPU if there is one")
+    add("--activations", choices=("auto", "nvfp4", "fp8", "bf16"), default="auto")
+    add("--attention", choices=("bf16", "fp8", "int8"), default="bf16")
+    add("--gemm", choices=("auto", "cublas", "triton"), default="auto")
+    add("--tokens", type=_positive, metavar="N", help="image tokens of the random input (default: 256)")
+    add(
+        "--inputs",
+        type=Path,
+        metavar="FILE",
+        help="a safetensors file with the arguments of one forward call",
+    )
+    add("--reference", metavar="BF16_MODEL", help="rank the layers by the error that they add to this model")
+    add("--plot", type=Path, metavar="FILE.png", help="draw that ranking")
+    add("--top", type=_positive, default=20, metavar="N", help="rows of the ranking (default: 20)")
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    help_text = "compile every kernel for these targets, such as sm_100a; needs no GPU"
+    parser.add_argument("--arch", nargs="+", action="extend", default=[], help=help_text)
+
+
+def _quantize(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("src", metavar="SRC", help="a BF16 pipeline: a folder or a Hub id")
+    _output(parser)
+    add("--prompts", type=Path, required=True, metavar="FILE", help="calibration prompts, one a line")
+    add("--ignore", action="append", default=[], metavar="PATTERN", help="spare more layers: 'blocks.5.*'")
+    add("--keep-export", action="store_true", help="keep ModelOpt's own export at OUT.modelopt")
+    _recipe(parser)
+    add = parser.add_argument_group("calibration (default: the pipeline's own settings)").add_argument
+    for name in ("steps", "height", "width", "frames"):
+        add(f"--{name}", type=_positive, metavar="N")
+    add("--guidance", type=float, metavar="SCALE")
+    add("--image", type=Path, metavar="FILE", help="the first frame, for an image-to-video pipeline")
+    add("--seed", type=int, default=0)
+    add("--device", help="default: the GPU if there is one")
+    add("--offload", action="store_true", help="keep idle components on the CPU")
+    _hub(parser, subfolder=False)

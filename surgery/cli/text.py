@@ -1,0 +1,153 @@
+"""Reports as plain text. Whatever came from a checkpoint passes through `printable`."""
+
+import itertools
+from collections import Counter
+
+from surgery.checkpoint.contents import block_of
+from surgery.checkpoint.descriptors import Layer, Plan, Site
+from surgery.checkpoint.findings import SEVERITIES, describe, printable
+from surgery.checkpoint.report import Report, Summary
+
+SIZE_NAMES = {
+    "codes": "codes",
+    "block_scales": "block scales",
+    "folded": "folded",
+    "unquantized": "unquantized",
+}
+
+
+def checked(report: Report) -> str:
+    counts = Counter(finding.severity for finding in report.findings)
+    tally = ", ".join(_count(counts[severity], severity) for severity in SEVERITIES)
+    lines = [line for summary in report.transformers for line in _heading(summary)]
+    verdict = "is sound" if report.ok else "is NOT sound"
+    return _join(lines, describe(report.findings), [f"{printable(report.path)} {verdict}: {tally}."])
+
+
+def inspected(report: Report) -> str:
+    parts = [_heading(summary) + _totals(summary) + _sites(summary.plan) for summary in report.transformers]
+    return _join(*parts, describe(report.findings))
+
+
+def converted(report: Report) -> str:
+    parts = [_heading(summary) + _totals(summary) + _unfused(summary.plan) for summary in report.transformers]
+    return _join(describe(report.findings), *parts, [f"Wrote {printable(report.path)}"])
+
+
+def _join(*paragraphs: list[str]) -> str:
+    return "\n\n".join("\n".join(printable(line, 4000) for line in lines) for lines in paragraphs if lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _bytes(size: int) -> str:
+    unit, factor = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    return f"{size / factor:.2f} {unit}"
+
+
+def _heading(summary: Summary) -> list[str]:
+    lines = [
+        f"{summary.name or 'transformer'} ({summary.family})",
+        f"  layout     {summary.layout}",
+        f"  evidence   {'; '.join(summary.layout.evidence)}",
+    ]
+    if origin := summary.origin:
+        hub = f"{origin.repo_id} at {origin.revision}; " if origin.repo_id else ""
+        repairs = (
+            f"; {_count(origin.repaired_scales, 'NaN scale')} repaired" if origin.repaired_scales else ""
+        )
+        lines.append(f"  source     {hub}{origin.layout}{repairs}")
+    return lines
+
+
+def _totals(summary: Summary) -> list[str]:
+    if (plan := summary.plan) is None or summary.sizes is None:
+        return []
+    blocks = {site.block for site in plan.sites}
+    packed = blocks & {block_of(layer.name) for layer in plan.layers}
+    linears = Counter(layer.format.upper() for layer in plan.layers for _ in layer.segments)
+    merged = sum(len(layer.segments) > 1 for layer in plan.layers)
+    fused, shared = (sum(len(site.fused) > least for site in plan.sites) for least in (0, 1))
+    formats = ", ".join(f"{count} {name}" for name, count in linears.items())
+    sizes = ", ".join(f"{SIZE_NAMES[kind]} {_bytes(size)}" for kind, size in summary.sizes.items())
+    attention = f"static E4M3 scales for {_count(len(plan.attention), 'module')}" if plan.attention else ""
+    return [
+        f"  size       {_bytes(sum(summary.sizes.values()))}: {sizes}",
+        f"  blocks     {len(packed)} quantized, {len(blocks - packed)} unquantized",
+        f"  linears    {formats}; {_count(merged, 'merged group')}",
+        f"  sites      {fused} of {len(plan.sites)} fused with quantization; {shared} shared",
+        f"  attention  {attention or 'no static scales'}",
+    ]
+
+
+def _spans(blocks: list[str]) -> str:
+    """Such as `blocks.0-2, 37-39`."""
+    stacks: dict[str, list[int]] = {}
+    for block in blocks:
+        stack, _, index = block.partition(".")
+        stacks.setdefault(stack, []).append(int(index))
+    parts = []
+    for stack, indices in stacks.items():
+        groups = itertools.groupby(enumerate(indices), key=lambda pair: pair[1] - pair[0])
+        runs = [[index for _, index in group] for _, group in groups]
+        parts.append(
+            f"{stack}." + ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+        )
+    return "; ".join(parts)
+
+
+def _by_block(plan: Plan) -> dict[str, list[Site]]:
+    blocks: dict[str, list[Site]] = {}
+    for site in plan.sites:
+        blocks.setdefault(site.block, []).append(site)
+    return blocks
+
+
+def _unfused(plan: Plan | None) -> list[str]:
+    if plan is None:
+        return []
+    packed = {block_of(layer.name) for layer in plan.layers}
+    causes: dict[str, list[str]] = {}
+    for block, sites in _by_block(plan).items():
+        if block not in packed:
+            ignored = all(site.reason == "ignored" for site in sites)
+            causes.setdefault("ignored" if ignored else "not quantized", []).append(block)
+            continue
+        for reason in dict.fromkeys(site.reason for site in sites if site.reason):
+            roles = ", ".join(site.role for site in sites if site.reason == reason)
+            causes.setdefault(f"{roles}: {reason}", []).append(block)
+    return [f"  not fused  {_spans(blocks)}: {cause}" for cause, blocks in causes.items()] + _outside(plan)
+
+
+def _outside(plan: Plan) -> list[str]:
+    layers = [layer for layer in plan.layers if not block_of(layer.name)]
+    return [f"  not fused  {layer.name}: {layer.reason or 'outside the blocks'}" for layer in layers]
+
+
+def _sites(plan: Plan | None) -> list[str]:
+    if plan is None:
+        return []
+    layers = {layer.name: layer for layer in plan.layers}
+    tables: dict[tuple[str, ...], list[str]] = {}
+    for block, sites in _by_block(plan).items():
+        tables.setdefault(tuple(_site_row(site, layers) for site in sites), []).append(block)
+    lines = _outside(plan)
+    for rows, blocks in tables.items():
+        lines += ["", f"  {_spans(blocks)}", *rows]
+    return lines
+
+
+def _site_row(site: Site, layers: dict[str, Layer]) -> str:
+    producer = site.producer
+    steps = ["gate"] * (producer.gate is not None) + [producer.kind] + ["affine"] * producer.affine
+    steps += ["AdaLN"] * (producer.scale is not None)
+    outcome = []
+    if site.fused:
+        names = " + ".join(name.removeprefix(f"{site.block}.") for name in site.fused)
+        state = "shared by" if len(site.fused) > 1 else "fused for"
+        outcome.append(f"{layers[site.fused[0]].format.upper()}, {state} {names}")
+    if site.reason:
+        outcome.append(f"{'but' if site.fused else 'not fused:'} {site.reason}")
+    return f"    {site.role:<19}{' + '.join(steps):<28}{'; '.join(outcome)}"
