@@ -5,12 +5,11 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from surgery import formats
+from surgery.ops.constants import constant
 from surgery.ops.gemm_problem import Product
 
 _NVFP4_RECIPE = [ScalingType.BlockWise1x16.value, ScalingType.TensorWise.value]
 _NVFP4_SWIZZLE = [SwizzleType.SWIZZLE_32_4_4.value, SwizzleType.NO_SWIZZLE.value]
-
-_constants: dict[tuple[torch.device, float], Tensor] = {}
 
 
 def run(product: Product, out: Tensor) -> None:
@@ -43,7 +42,7 @@ def _dense(product: Product, out: Tensor) -> None:
 def _scaled(product: Product, out: Tensor) -> None:
     assert product.alpha is not None
     alpha = formats.from_bits(product.alpha)[:1]
-    factor = _constant(out.device, product.factor)
+    factor = constant(out.device, product.factor)
     e4m3, e2m1 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
     if product.x_scales is None or product.w_scales is None:
         x, w = product.x.view(e4m3), product.w.view(e4m3).t()
@@ -55,14 +54,3 @@ def _scaled(product: Product, out: Tensor) -> None:
             [product.w_scales.view(e4m3), alpha], _NVFP4_RECIPE, _NVFP4_SWIZZLE,
             product.bias, out.dtype, out=out,
         )  # fmt: skip
-
-
-def _constant(device: torch.device, value: float) -> Tensor:
-    constant = _constants.get((device, value))
-    if constant is None:
-        constant = torch.full((1,), value, dtype=torch.float32, device=device)
-        # During capture the fill is only recorded, so the tensor is of no use outside that graph.
-        if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.current_stream(device).synchronize()  # any stream may read it from now on
-            _constants[device, value] = constant
-    return constant

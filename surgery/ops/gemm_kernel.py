@@ -16,6 +16,7 @@ model's dtype. Operands read as zero beyond their edges, which also makes the ou
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
@@ -29,6 +30,9 @@ def gemm(
     factor, out_factor,
     V: tl.constexpr,
 ):  # fmt: skip
+    if V.overlap:  # as `await_predecessor` in common.cuh
+        gdc_launch_dependents()
+        gdc_wait()
     tiles_m = tl.cdiv(M, V.block_m)
     if V.format == "nvfp4":  # the block scales' padding rows need a writer too
         tiles_m = tl.cdiv(M, 128) * (128 // V.block_m)
@@ -228,7 +232,7 @@ def _add_residual(y, m, first, M, N, stream, gates, V: tl.constexpr):
 
 @triton.jit
 def _reciprocal(divisor):
-    """`high + low` is `1 / divisor` to 42 bits. Both are positive, so zeros and infinities keep their sign."""
+    """`high + low` is `1 / divisor` to 42 bits. Both are positive, so zero and infinity keep their sign."""
     high = ((1.0 / divisor).to(tl.int32, bitcast=True) - 4).to(tl.float32, bitcast=True)
     return high, tl.fma(-divisor, high, 1.0) * high
 

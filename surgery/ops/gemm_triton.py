@@ -20,6 +20,8 @@ from surgery.ops.launch import aligned
 from surgery.ops.triton_jit import TYPE_NAMES, Descriptor
 
 NATIVE_NVFP4 = (100, 103, 120, 121)
+# Programmatic dependent launch: from Hopper on, the kernel may start while its predecessor drains.
+OVERLAP = True
 
 
 class Tiling(NamedTuple):
@@ -86,6 +88,7 @@ class Variant:
     flatten: bool
     single_accumulator: bool
     tma: bool
+    overlap: bool
     emulate_dot: bool
     hardware_e2m1: bool
 
@@ -146,6 +149,7 @@ def variant_of(features: Features, tiling: Tiling, capability: int) -> Variant:
         # Tensor memory has 512 columns: two accumulators of 256 leave none for block scales.
         single_accumulator=features.operands == "nvfp4" and tiling.block_n > 128,
         tma=capability >= 90,
+        overlap=OVERLAP and capability >= 90,
         emulate_dot=capability not in NATIVE_NVFP4,
         hardware_e2m1=capability in NATIVE_NVFP4,
     )
@@ -198,9 +202,8 @@ def signature(variant: Variant, dtype: torch.dtype) -> dict[str, str]:
 def compile_for(capability: int, features: Features, tiling: Tiling) -> CompiledKernel:
     variant = variant_of(features, tiling, capability)
     types = signature(variant, features.dtype)
-    return triton_jit.compile_for(
-        capability, gemm_kernel.gemm, types, {"V": variant}, tiling.warps, tiling.stages
-    )
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": variant.overlap}
+    return triton_jit.compile_for(capability, gemm_kernel.gemm, types, {"V": variant}, options)
 
 
 def variants(capability: int) -> Iterator[tuple[Features, Tiling]]:

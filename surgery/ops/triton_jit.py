@@ -40,7 +40,7 @@ def stream(device: int) -> int:
 
 
 def compile_for(
-    capability: int, kernel: Any, types: dict[str, str], constants: dict[str, Any], warps: int, stages: int
+    capability: int, kernel: Any, types: dict[str, str], constants: dict[str, Any], options: dict[str, int]
 ) -> CompiledKernel:
     """`types` holds Triton's type names; `i32:16` or `*bf16:16` promises a multiple of 16."""
     signature, hints = {}, {}
@@ -54,7 +54,7 @@ def compile_for(
         return triton.compile(
             ASTSource(kernel, signature, constants, hints),
             target=GPUTarget("cuda", capability, 32),
-            options={"num_warps": warps, "num_stages": stages, "arch": f"sm{instructions}"},
+            options={**options, "arch": f"sm{instructions}"},
         )
     except (triton.TritonError, RuntimeError) as error:
         raise KernelError(

@@ -14,6 +14,7 @@ def pretend(request, monkeypatch):
     interpreter.install(monkeypatch, request.param)
     monkeypatch.setattr(gemm, "_gemm", gemm_dispatch.run)
     monkeypatch.setattr(gemm_dispatch, "_plans", {})
+    monkeypatch.setattr(gemm_triton, "OVERLAP", False)
     gemm_triton._loaded.cache_clear()
     gemm_triton._launcher.cache_clear()
 
@@ -39,10 +40,5 @@ def backend(request):
     return request.param
 
 
-def without_gpu(suite):
-    return type(suite.__name__, (), {name: item for name, item in vars(suite).items() if "test" in name[:4]})
-
-
-TestBackends = without_gpu(test_gemm.TestBackends)
-TestKernel = without_gpu(test_gemm.TestKernel)
-TestKernel.run = staticmethod(test_gemm.TestKernel.run)
+TestBackends = interpreter.without_gpu(test_gemm.TestBackends)
+TestKernel = interpreter.without_gpu(test_gemm.TestKernel)

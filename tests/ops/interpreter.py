@@ -32,10 +32,16 @@ def run_in_subprocess(name):
     )
 
 
+def without_gpu(suite):
+    """A test class less its `gpu` mark and its `device` and `dtype` fixtures."""
+    kept = {name: item for name, item in vars(suite).items() if name.startswith(("test_", "run"))}
+    return type(suite.__name__, (), kept)
+
+
 class Interpreted:
     """Stands in for a compiled kernel, and holds each argument to what the signature promises."""
 
-    def __init__(self, capability, kernel, types, constants, warps, stages):
+    def __init__(self, capability, kernel, types, constants, options):
         self.kernel, self.types, self.constants = kernel, types, constants
 
     def __getitem__(self, grid):

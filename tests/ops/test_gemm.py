@@ -255,7 +255,7 @@ class TestKernel:
         self.run(device, "fp8", x, weight, dtype, tiling, residual=stream, modulation=gates, gate=2)
 
     def test_block_scaled_kernel(self, device, dtype):
-        """Before Blackwell only the dot is emulated: the loads, the scales' addressing and the epilogue run."""
+        """Before Blackwell only the dot is emulated: loads, scale addressing and epilogue are real."""
         from surgery.ops import gemm_triton, triton_jit
 
         if triton_jit.capability(0) < 90:
