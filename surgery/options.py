@@ -1,0 +1,95 @@
+"""The options of a loaded transformer, their environment names, and their checks."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from surgery.errors import OptionError
+
+CHOICES = {
+    "activations": ("auto", "nvfp4", "fp8", "bf16"),
+    "attention": ("bf16", "fp8", "int8"),
+    "gemm": ("auto", "cublas", "triton"),
+    "mlp_gelu": ("full", "single", "dual", "1", "0"),
+    "weights": ("packed", "expanded"),
+}
+# Ours first: it wins over the name that TensorRT-LLM uses.
+DISABLE_FUSION = ("SURGERY_DISABLE_FUSION", "TRTLLM_DISABLE_NVFP4_LAYERNORM_FUSION")
+FUSED_MLP_GELU = ("SURGERY_FUSED_MLP_GELU", "TRTLLM_FLUX_FUSED_MLP_GELU")
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/runtime.md describes each one."""
+
+    activations: str = "auto"
+    attention: str = "bf16"
+    attention_min_tokens: int | None = None
+    attention_exempt: tuple[str, ...] = ()
+    gemm: str = "auto"
+    fuse: bool = True
+    share_quantization: bool = True
+    mlp_gelu: str = "full"
+    weights: str = "packed"
+    cuda_graph: bool = False
+
+    @classmethod
+    def at_load(cls, **given: Any) -> "Options":
+        """The defaults, overridden by the environment, overridden by `given`."""
+        if "fuse" not in given and (found := _read(DISABLE_FUSION, ("0", "1"))):
+            given["fuse"] = found == "0"
+        if "mlp_gelu" not in given and (found := _read(FUSED_MLP_GELU, CHOICES["mlp_gelu"])):
+            given["mlp_gelu"] = found
+        return cls().changed(**given)
+
+    def changed(self, **changes: Any) -> "Options":
+        options = dataclasses.replace(self, **{name: _check(name, value) for name, value in changes.items()})
+        if options.weights == "expanded" and options.activations not in ("auto", "fp8"):
+            raise OptionError(
+                f"weights='expanded' keeps the weights of 'fp8' mode, which activations={options.activations!r} "
+                "never reads. Choose activations='fp8' or weights='packed'."
+            )
+        return options
+
+    def fuses_gelu(self, stream: str) -> bool:
+        """Whether GELU is its GEMM's epilogue in a "single" or "dual" FLUX block, or in a "wan" one."""
+        if not self.fuse or self.mlp_gelu == "0":
+            return False
+        return stream == "wan" or self.mlp_gelu in ("full", "1", stream)
+
+
+NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+
+def _read(names: tuple[str, ...], choices: tuple[str, ...]) -> str | None:
+    for name in names:
+        if value := os.environ.get(name, "").strip():
+            return _choose(name, value, choices)
+    return None
+
+
+def _choose(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise OptionError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")
+    return value.lower()
+
+
+def _check(name: str, value: Any) -> Any:
+    if name not in NAMES:
+        raise OptionError(f"There is no option {name!r}. The options are {', '.join(NAMES)}.")
+    if name in CHOICES:
+        return _choose(name, str(value) if type(value) is int else value, CHOICES[name])
+    if name == "attention_min_tokens":
+        if value is not None and (type(value) is not int or value < 0):
+            raise OptionError(f"{name}={value!r} is neither None nor a whole number from 0 up.")
+    elif name == "attention_exempt":
+        value = (value,) if isinstance(value, str) else value
+        if not isinstance(value, list | tuple) or not all(isinstance(pattern, str) for pattern in value):
+            raise OptionError(
+                f"{name}={value!r} is not a list of block names such as ['blocks.3', 'blocks.2?']."
+            )
+        return tuple(value)
+    elif not isinstance(value, bool):
+        raise OptionError(f"{name}={value!r} is not one of True, False.")
+    return value

@@ -1,0 +1,142 @@
+"""`load_transformer` and `load_pipeline`: find a checkpoint, convert it if need be, and let diffusers load it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from surgery.checkpoint import hub
+from surgery.checkpoint.cache import ensure_converted
+from surgery.checkpoint.config import read_plan
+from surgery.checkpoint.descriptors import QUANT_METHOD
+from surgery.checkpoint.documents import read_json
+from surgery.checkpoint.folders import CONFIG, TRANSFORMERS
+from surgery.errors import CheckpointError, OptionError
+from surgery.options import NAMES, Options
+from surgery.runtime import quantizer
+from surgery.runtime.configure import check_options
+from surgery.runtime.state import resolve
+
+Source = str | os.PathLike[str]
+
+_INDEX = "model_index.json"
+_MODELS = {"wan": "WanTransformer3DModel", "flux": "FluxTransformer2DModel"}
+_HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only")
+_SOURCE_ARGUMENTS = ("config", "nibbles", "scales")
+
+
+def load_transformer(
+    source: Source,
+    subfolder: str | None = None,
+    *,
+    device: str | int | torch.device = "cuda",
+    dtype: torch.dtype = torch.bfloat16,
+    **options: Any,
+) -> Any:
+    """A stock `WanTransformer3DModel` or `FluxTransformer2DModel` whose blocks run on fused kernels.
+
+    Args:
+        source: A pipeline folder, a transformer folder, a single file or a Hub id. One that is not
+            re-packed yet is checked and converted once, into the cache.
+        subfolder: Where the transformer is. In a pipeline, "transformer" by default.
+        device: "cuda", or "cpu" to run there or to enable offloading afterwards.
+        dtype: `torch.bfloat16` or `torch.float16`; on the CPU, `torch.float32` too.
+        **options: `activations` ("auto", "nvfp4", "fp8", "bf16"), `attention` ("bf16", "fp8", "int8"),
+            `attention_min_tokens`, `attention_exempt`, `gemm` ("auto", "cublas", "triton"), `fuse`,
+            `share_quantization`, `mlp_gelu` ("full", "single", "dual", "1", "0"), `weights` ("packed",
+            "expanded") and `cuda_graph`. For the Hub: `revision`, `token`, `cache_dir`,
+            `local_files_only`. For a single file: `config`, `nibbles`, `scales`, as `surgery convert` has them.
+
+    Raises:
+        OptionError: A bad value, or a mode that this device or checkpoint cannot serve.
+        CheckpointError: The checkpoint cannot be read, or is not sound.
+    """
+    fetching, reading = _take(options, _HUB_ARGUMENTS), _take(options, _SOURCE_ARGUMENTS)
+    chosen = Options.at_load(**options)
+    target = _check_device(device, dtype, chosen)
+    found = hub.resolve(source, subfolder=subfolder, transformers_only=True, **fetching)
+    path = found.path / TRANSFORMERS[0] if (found.path / _INDEX).is_file() else found.path
+    folder = ensure_converted(path, repo_id=found.repo_id, revision=found.revision, **reading)
+    return _load(folder, target, dtype, chosen)
+
+
+def load_pipeline(
+    source: Source,
+    *,
+    device: str | int | torch.device = "cuda",
+    dtype: torch.dtype = torch.bfloat16,
+    **options: Any,
+) -> Any:
+    """The stock pipeline that `source` names, on `device`, with its transformers from `load_transformer`.
+
+    Takes that function's options. Other arguments, such as `vae=` or `text_encoder=None`, go to
+    `DiffusionPipeline.from_pretrained`. Wan's VAE is loaded in FP32, as its authors advise.
+    """
+    dtype = options.pop("torch_dtype", dtype)
+    fetching = _take(options, (*_HUB_ARGUMENTS, "subfolder"))
+    chosen = Options.at_load(**_take(options, NAMES))
+    target = _check_device(device, dtype, chosen)
+    found = hub.resolve(source, **fetching)
+    if not (found.path / _INDEX).is_file():
+        raise CheckpointError(
+            f"{os.fspath(source)!r} is not a pipeline: it has no {_INDEX}. Open it with load_transformer, "
+            "and pass the result to a pipeline's from_pretrained as transformer=."
+        )
+    folder = ensure_converted(found.path, repo_id=found.repo_id, revision=found.revision)
+
+    index = read_json(folder / _INDEX)
+    for name, entry in index.items():
+        if name in options:
+            continue
+        if entry == [None, None]:  # saved without this component
+            options[name] = None
+        elif name in TRANSFORMERS and _is_repacked(folder / name):
+            options[name] = _load(folder / name, target, dtype, chosen)
+    dtypes = {"default": dtype} | (
+        {"vae": torch.float32} if "AutoencoderKLWan" in index.get("vae", ()) else {}
+    )
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=dtypes, **options)
+    return pipeline if target.type == "cpu" or options.get("device_map") else pipeline.to(target)
+
+
+def _take(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: arguments.pop(name) for name in names if name in arguments}
+
+
+def _check_device(device: str | int | torch.device, dtype: torch.dtype, options: Options) -> torch.device:
+    """Refuses a bad request before anything is downloaded or converted."""
+    try:
+        target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise OptionError(f"device={device!r} is not one of 'cuda', 'cuda:N', 'cpu'.") from None
+    resolve(target, dtype, options.activations)
+    if target.type == "cuda" and target.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return target
+
+
+def _is_repacked(folder: Path) -> bool:
+    return (read_json(folder / CONFIG).get("quantization_config") or {}).get("quant_method") == QUANT_METHOD
+
+
+def _load(folder: Path, device: torch.device, dtype: torch.dtype, options: Options) -> Any:
+    plan = read_plan(read_json(folder / CONFIG).get("quantization_config") or {})
+    if plan.family not in _MODELS:
+        raise CheckpointError(
+            f"{folder} is of the family {plan.family!r}; the runtime has {', '.join(_MODELS)}."
+        )
+    check_options(plan, options, device, dtype)
+    token = quantizer.requested.set(options)
+    try:
+        model = getattr(diffusers, _MODELS[plan.family]).from_pretrained(
+            folder,
+            torch_dtype=dtype,
+            use_safetensors=True,
+            device_map=None if device.type == "cpu" else {"": device},
+        )
+    finally:
+        quantizer.requested.reset(token)
+    vars(model).pop("hf_device_map", None)  # it only sent the weights straight to the GPU
+    return model

@@ -1,0 +1,73 @@
+"""Adds PEFT's LoRA terms to a product in place.
+
+PEFT's own `forward` writes each term out in full, scales it and adds it: three more passes over
+the output. Here the second low-rank GEMM accumulates into the output. Nothing is cached, so
+adapters can be swapped, rescaled and moved at any time.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surgery.runtime.hooks import is_bare, is_watched
+
+
+class Term(NamedTuple):
+    """`scaling x (x @ down.T @ up.T + bias)`, for the output's columns from `column` on."""
+
+    down: Tensor
+    up: Tensor
+    bias: Tensor | None
+    scaling: float | Tensor  # a tensor once hot swapping is enabled
+    column: int
+
+
+def terms(wrapper: Any, dtype: torch.dtype, column: int = 0) -> list[Term] | None:
+    """The active terms of a plain LoRA wrapper; None for any module that must run its own `forward`."""
+    kind = type(wrapper)
+    if kind.__name__ != "Linear" or kind.__module__ != "peft.tuners.lora.layer":
+        return None
+    if wrapper.merged or is_watched(wrapper):
+        return None
+    found: list[Term] = []
+    if wrapper.disable_adapters:
+        return found
+    children = wrapper._modules
+    downs, ups, dropouts = (children[name]._modules for name in ("lora_A", "lora_B", "lora_dropout"))
+    for adapter in wrapper.active_adapters:
+        if adapter not in downs:
+            continue
+        down, up, dropout = downs[adapter], ups[adapter], dropouts[adapter]
+        # Leaf offloading brings an adapter's weights to the GPU only when its module is called.
+        if adapter in wrapper.lora_variant or not (is_bare(down) and is_bare(up)):
+            return None
+        term = Term(down.weight, up.weight, up.bias, wrapper.scaling[adapter], column)
+        if term.down.dtype != dtype or (dropout.training and not isinstance(dropout, nn.Identity)):
+            return None
+        found.append(term)
+    return found
+
+
+def add_terms(y: Tensor, x: Tensor, found: list[Term]) -> None:
+    """Adds to a contiguous `y` `[..., N]`. All terms share one pass over `x` `[..., K]`."""
+    if not found:
+        return
+    downs = found[0].down if len(found) == 1 else torch.cat([term.down for term in found])
+    low = F.linear(x.reshape(-1, x.shape[-1]), downs)
+    out = y.view(-1, y.shape[-1])
+    start = 0
+    for _, up, bias, scaling, column in found:
+        width, rank = up.shape
+        part = low if len(found) == 1 else low.narrow(1, start, rank)
+        target = out if width == out.shape[1] else out.narrow(1, column, width)
+        start += rank
+        if isinstance(scaling, Tensor):
+            part, bias, scaling = part * scaling, None if bias is None else bias * scaling, 1.0
+        if target.dtype == part.dtype:
+            target.addmm_(part, up.t(), alpha=scaling)
+        else:  # AdaLN's rows are FP32
+            target.add_(F.linear(part, up), alpha=scaling)
+        if bias is not None:
+            target.add_(bias, alpha=scaling)
