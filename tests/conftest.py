@@ -69,7 +69,7 @@ def export(request, tmp_path_factory):
             if request.config.stash[RUNNING].get_closest_marker("gpu"):
                 pytest.skip(reason)
             pytest.fail(reason)
-        # ModelOpt patches torch and diffusers, so it stays out of the process under test.
+        # Its own process, because it patches ModelOpt and sets torch's thread count.
         out = tmp_path_factory.mktemp("export")
         command = [sys.executable, "-m", "tests.support.exports", str(out), name]
         made = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

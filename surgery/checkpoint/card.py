@@ -18,8 +18,7 @@ FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 BODY = """\
 # {title}
 
-An NVFP4 diffusion checkpoint, re-packed by dit-surgery. {origin}
-Its 4-bit codes and scales are the source's own; nothing was requantized.
+A quantized diffusion checkpoint, re-packed by dit-surgery. {origin}
 
 It needs the dit-surgery package. With the path or Hub id of this folder:
 
@@ -64,12 +63,12 @@ def write_card(
         metadata["base_model"] = repo_id
     if "base_model" in metadata:
         metadata["base_model_relation"] = "quantized"
-    metadata |= {"library_name": "diffusers", "tags": ["dit-surgery", "nvfp4", "modelopt"]}
+    metadata |= {"library_name": "diffusers", "tags": ["dit-surgery", "quantized"]}
 
     links = ", ".join(f"[`{name}`]({name})" for name in sorted(set(kept)))
     pipeline = (out / "model_index.json").is_file()
     body = BODY.format(
-        title=f"`{repo_id}`, re-packed" if repo_id else "Re-packed NVFP4 checkpoint",
+        title=f"`{repo_id}`, re-packed" if repo_id else "Re-packed checkpoint",
         origin=f"The source is `{repo_id}` at revision `{revision}`."
         if repo_id
         else "The source was a local copy.",

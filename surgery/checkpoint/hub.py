@@ -66,7 +66,7 @@ def resolve(
     offline = local_files_only or client.is_offline_mode()
     target = PurePosixPath(*_inside(match["inside"]), *_inside(subfolder))
     with _plain_errors(text, match["repo"], revision, offline):
-        repo = _Repo(match["repo"], revision, token, cache_dir and Path(cache_dir), offline)
+        repo = _Repo(match["repo"], revision, token, Path(cache_dir) if cache_dir else None, offline)
         target, needed = _choose(repo, target, transformers_only)
         notices = [
             name for name in repo.files if name.parent in (PurePosixPath(), target) and is_notice(name.name)

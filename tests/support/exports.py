@@ -13,7 +13,7 @@ OUT/NAME holds what ModelOpt wrote, `fixture.json` (the spec and versions), and
     C.probe.<layer>.input, .input_qdq, .weight_qdq
                                one quantized linear, as `fakequant_merged` saw it
 
-Importing this module loads ModelOpt, which patches torch. Tests use the `export` fixture instead.
+Tests reach these through the `export` fixture.
 """
 
 import argparse

@@ -2,8 +2,8 @@ import diffusers
 import pytest
 from PIL import Image
 
+from surgery.calls import MAX_PROMPT_FILE_BYTES, call_arguments, choose_device, read_prompts
 from surgery.errors import OptionError
-from surgery.prompts import MAX_PROMPT_FILE_BYTES, call_arguments, read_prompts
 
 PROMPTS = ["a café at night", "# 1 fan, {braces} and a line\u2028separator", "猫"]
 
@@ -53,3 +53,11 @@ def test_settings_become_the_pipelines_keywords(tmp_path):
 def test_settings_that_do_not_fit(pipeline, settings, message):
     with pytest.raises(OptionError, match=message):
         call_arguments(getattr(diffusers, pipeline), **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("gpu", "not a device"), ("meta", "cpu or cuda"), ("cuda:99", "no cuda:99")]
+)
+def test_a_bad_device(name, message):
+    with pytest.raises(OptionError, match=message):
+        choose_device(name)

@@ -1,10 +1,14 @@
-"""Reads prompt files, and turns command-line settings into the arguments of a pipeline call."""
+"""Turns command-line settings into pipeline calls: the prompts, the arguments and the device."""
 
 import codecs
 import inspect
+import os
 import re
 from pathlib import Path
 from typing import Any
+
+import torch
+from PIL import Image, ImageOps
 
 from surgery.errors import OptionError
 
@@ -58,9 +62,25 @@ def call_arguments(pipeline_class: type, **settings: Any) -> dict[str, Any]:
     return arguments
 
 
-def _read_image(path: Path) -> Any:
-    from PIL import Image, ImageOps
+def choose_device(name: str | None) -> torch.device:
+    """By default a GPU if there is one: under torchrun, this rank's."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise OptionError(f"--device {name!r} is not a device, such as cpu or cuda:0.") from None
+    if device.type not in ("cpu", "cuda"):
+        raise OptionError(f"--device must be cpu or cuda, not {name!r}.")
+    if device.type == "cuda":
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= torch.cuda.device_count():
+            raise OptionError(f"There is no {device}: this machine has {torch.cuda.device_count()} GPUs.")
+        torch.cuda.set_device(device)
+    return device
 
+
+def _read_image(path: Path) -> Image.Image:
     try:
         with Image.open(path) as image:
             return ImageOps.exif_transpose(image).convert("RGB")
