@@ -21,6 +21,8 @@ def pytest_configure(config):
     # A mistyped path looks like a Hub id. Tests of the Hub lift this for their own server.
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    # Subprocesses run this checkout, from any folder and whether or not it is installed.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     if "SURGERY_CACHE" not in os.environ:
         os.environ["SURGERY_CACHE"] = cache = tempfile.mkdtemp(prefix="surgery-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))

@@ -8,7 +8,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -48,10 +48,12 @@ def resolve(
     cache_dir: str | os.PathLike[str] | None = None,
     local_files_only: bool = False,
     transformers_only: bool = False,
+    without: Collection[str] = (),
 ) -> Resolved:
     """Find `src` on disk, or else fetch what is needed of `owner/name[/folder or file]` from the Hub.
 
-    With `transformers_only`, a pipeline's text encoders and VAE are not fetched.
+    With `transformers_only`, a pipeline's text encoders and VAE are not fetched; nor ever are the
+    components in `without`.
     """
     text = os.fspath(src)
     if not text:
@@ -67,7 +69,7 @@ def resolve(
     target = PurePosixPath(*_inside(match["inside"]), *_inside(subfolder))
     with _plain_errors(text, match["repo"], revision, offline):
         repo = _Repo(match["repo"], revision, token, Path(cache_dir) if cache_dir else None, offline)
-        target, needed = _choose(repo, target, transformers_only)
+        target, needed = _choose(repo, target, transformers_only, without)
         notices = [
             name for name in repo.files if name.parent in (PurePosixPath(), target) and is_notice(name.name)
         ]
@@ -137,13 +139,13 @@ class _Repo:
 
 
 def _choose(
-    repo: _Repo, target: PurePosixPath, transformers_only: bool
+    repo: _Repo, target: PurePosixPath, transformers_only: bool, without: Collection[str]
 ) -> tuple[PurePosixPath, list[PurePosixPath]]:
     """What to open, and the files that takes."""
     if target / INDEX in repo.files:
         needed = [name for name in repo.children(target) if name.suffix == ".json"]
         for component in _components(repo, target / INDEX):
-            if component.startswith("transformer") or not transformers_only:
+            if component not in without and (component.startswith("transformer") or not transformers_only):
                 needed += _component_files(repo, target / component)
         return target, needed
 
