@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Times full-size FLUX and Wan transformers beside their peers, and checks every output.
+
+The checkpoints have random weights, and go through `convert` and `load_transformer`.
+
+sections (all but `report` if none is named):
+  steps      one step of each case, beside eager BF16, compiled BF16 and torchao FP8
+  agreement  fused against unfused, in every activations mode
+  ladder     time and launches as one fusion after another is switched on
+  profile    time by kernel class beside its floor, the top kernels, and the host's time
+  lora       the cost of a rank-64 LoRA
+  offload    group offload with a stream: time and peak memory
+  kernels    each memory-bound kernel against a device copy
+  attention  8-bit attention against cuDNN FP8 and BF16, with errors
+  convert    `surgery convert` against cp + sync, and its peak memory (no GPU; 25 GB of disk)
+  report     measures nothing: tables and a chart from earlier results
+
+examples:
+  scripts/bench.py --json bench.json
+  scripts/bench.py steps profile --blocks 6 --cases flux_512 --no-peers --work /tmp/bench
+  scripts/bench.py report --json bench.json --chart steps.png
+"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from benchmark import models, peers, report, session, steps, warming
+from benchmark.family import Settings
+from benchmark.results import DeviceLost, Results
+
+SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "convert")
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION")
+    add("--json", type=Path, default=Path("bench.json"), help="the results (default: %(default)s)")
+    add("--resume", action="store_true", help="keep what --json holds, and measure only the rest")
+    add("--cases", nargs="+", choices=models.CASES, default=models.CASES, metavar="CASE", help="%(choices)s")
+    add("--rows", nargs="+", choices=steps.ROWS, metavar="ROW", help="%(choices)s")
+    add("--no-peers", action="store_true", help="leave out the peers' rows")
+    add("--blocks", type=int, metavar="N", help="cut the models to N blocks")
+    add("--work", type=Path, help="keep the checkpoints here, and reuse them (default: a temporary folder)")
+    add("--no-warm", action="store_true", help="compile here, not in background processes")
+    add("--tiny", action="store_true", help="toy models, to try the benchmark itself on a CPU")
+    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--top", action="store_true", help="list each profile's top kernels")
+    add("--chart", type=Path, help="draw the steps into this PNG or SVG file")
+    add("--warm", nargs=2, help=argparse.SUPPRESS)
+    add("--remove-work", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    args.sections = args.sections or list(SECTIONS)
+    if unknown := set(args.sections) - {*SECTIONS, "report"}:
+        parser.error(f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}, report")
+    if args.blocks is not None and args.blocks < 1:
+        parser.error("--blocks must be at least 1")
+    if args.device.type != "cuda" and not args.tiny and set(args.sections) - {"convert", "report"}:
+        parser.error("without a GPU only `convert` and `report` run at full size; try --tiny")
+    if (args.resume or args.sections == ["report"]) and not args.json.is_file():
+        parser.error(f"{args.json} does not exist; name the results with --json")
+    if args.no_peers:
+        args.rows = [row for row in args.rows or steps.ROWS if row not in peers.PEERS] or list(steps.OURS)
+    return args
+
+
+@torch.no_grad()
+def measure(args: argparse.Namespace, results: Results) -> None:
+    # Inductor would otherwise move Triton's cache in mid-run, away from what was compiled ahead.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
+    if args.device.index is not None:
+        torch.cuda.set_device(args.device)
+    work = args.work or Path(tempfile.mkdtemp(prefix="surgery-bench-"))
+    work.mkdir(parents=True, exist_ok=True)
+    temporary = args.work is None or args.remove_work
+    settings = Settings(args.device, work, tuple(args.cases), args.rows, args.blocks, args.tiny)
+    if args.warm:
+        warming.warm(settings, *args.warm)
+        sys.exit()
+    results.setup = session.describe(settings) | results.setup
+    try:
+        session.run(settings, args.sections, results, warm=not args.no_warm)
+    except DeviceLost:
+        results.log("that error left the GPU unusable; going on in a new process")
+        again = ["--resume", "--no-warm", "--work", str(work)] + ["--remove-work"] * temporary
+        os.execv(sys.executable, [sys.executable, *sys.argv, *again])
+    finally:
+        if temporary:
+            shutil.rmtree(work)
+
+
+def main() -> int:
+    args = parse()
+    results = Results(args.json)
+    if args.resume or args.sections == ["report"]:
+        results.read(args.json)
+    if args.sections != ["report"]:
+        measure(args, results)
+    print(report.markdown(results, kernels=args.top))
+    if args.chart:
+        report.chart(results, args.chart)
+    return 1 if results.failures() else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,185 @@
+"""This GPU's ceilings, and each memory-bound kernel against a device copy."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from surgery import formats
+from surgery.ops.activation import activation
+from surgery.ops.expand import expand
+from surgery.ops.gemv import gemv
+from surgery.ops.norm import norm
+from surgery.ops.operand import Modulation, Store, Weight
+from surgery.ops.qk import qk_norm
+from surgery.ops.store import dequantize
+
+from . import timing
+from .family import Settings
+from .results import Record, Results, checked
+
+HEAD = 128
+CHECKED_ROWS = 128
+# Inputs are rotated until this many bytes have passed, several times any L2 cache.
+ROTATED_BYTES = 300 * 10**6
+# Only rounding ties may differ from the reference, though in NVFP4 one is worth a third of a value.
+MAX_ERROR = 0.01
+
+
+def ceilings(settings: Settings, results: Results) -> None:
+    size = 256 if settings.tiny else 8192
+    results.attempt(("ceilings", "copy", "read + write"), _copy, 8 * size**2, settings.device)
+    results.attempt(("ceilings", "gemm", "bf16"), _matmul, size, torch.bfloat16, settings.device)
+    results.attempt(("ceilings", "gemm", "fp8"), _matmul, size, torch.float8_e4m3fn, settings.device)
+
+
+def _copy(count: int, device: torch.device) -> Record:
+    source = torch.randn(count, dtype=torch.bfloat16, device=device)
+    us, _ = timing.time_kernel(functools.partial(torch.empty_like(source).copy_, source), device)
+    return {"tb_s": 2 * source.nbytes / us / 1e6}
+
+
+def _matmul(size: int, dtype: torch.dtype, device: torch.device) -> Record:
+    a, b = torch.randn(2, size, size, device=device).to(dtype)
+    call = functools.partial(torch.mm, a, b.t())
+    if dtype != torch.bfloat16:
+        one = torch.ones((), device=device)
+        call = functools.partial(torch._scaled_mm, a, b.t(), one, one, None, None, torch.bfloat16, True)
+    return {"tflop_s": 2 * size**3 / timing.time_kernel(call, device, seconds=0.3)[0] / 1e6}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`run(*make(rows))` gives tensors, and `decode(outputs, inputs)` the FP32 values to check."""
+
+    name: str
+    rows: int
+    width: int
+    make: Callable[[int], tuple]
+    run: Callable[..., Any]
+    decode: Callable[[Any, tuple], Tensor]
+
+
+def kernels(settings: Settings, results: Results) -> None:
+    for problem in _problems(settings):
+        key = ("kernels", problem.name, f"{problem.rows} x {problem.width}")
+        results.attempt(key, _measure, problem, settings.device, results)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+
+
+def _measure(problem: Problem, device: torch.device, results: Results) -> Record:
+    inputs = problem.make(problem.rows)
+    moved = _bytes(inputs) + _bytes(problem.run(*inputs))
+    extra = min(15, ROTATED_BYTES // _bytes(inputs)) if device.type == "cuda" else 0
+    turns = itertools.cycle([inputs, *(tree_map_only(Tensor, torch.clone, inputs) for _ in range(extra))])
+    us, output = timing.time_kernel(lambda: problem.run(*next(turns)), device)
+
+    # `make` draws the same first rows whatever their number, so the CPU can check those.
+    few = tree_map_only(Tensor, Tensor.cpu, problem.make(min(CHECKED_ROWS, problem.rows)))
+    expected = problem.decode(problem.run(*few), few)
+    found = problem.decode(output, inputs)
+    error = timing.relative_error(found[: len(expected)].cpu(), expected)
+    copy = results.value("ceilings", "copy", "read + write", "tb_s")
+    record = {"us": us, "tb_s": moved / us / 1e6, "of_copy": moved / us / 1e6 / copy, "difference": error}
+    sound = error <= MAX_ERROR and bool(found.isfinite().all())
+    return checked(record, (sound, "the output differs from the reference"))
+
+
+def _problems(settings: Settings) -> Iterator[Problem]:
+    device = settings.device
+    wan_tokens, flux_tokens = (settings.case(name).tokens for name in ("wan_32760", "flux_2048"))
+    small, flux, wan, hidden = (128, 256, 384, 512) if settings.tiny else (1536, 3072, 5120, 13824)
+
+    def normal(rows: int, width: int, seed: int = 0, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        values = torch.randn(1, rows, width, dtype=dtype, device=device)
+        first = torch.randn(CHECKED_ROWS, width, generator=torch.Generator().manual_seed(seed))
+        values[0, :CHECKED_ROWS] = first[:rows]
+        return values
+
+    def bits(*values: float) -> Tensor:
+        return formats.to_bits(torch.tensor(values, device=device))
+
+    def store(form: str) -> Store:
+        return Store() if form == "bf16" else Store(form, bits(8 / 2688), 6 if form == "e4m3" else 1, False)
+
+    def modulation(width: int) -> Modulation:
+        table = formats.to_bits(1 + 0.1 * normal(6, width, 1, torch.float32)[0])
+        return Modulation(0.1 * normal(6, width, 2), table)
+
+    def packed(rows: int, width: int) -> tuple[Tensor, Tensor]:
+        codes, scales = formats.quantize_nvfp4(normal(rows, width)[0], torch.tensor(6 / 2688, device=device))
+        return codes, formats.swizzle(scales)
+
+    def as_values(output: Tensor, _: tuple) -> Tensor:
+        values = formats.decode_e4m3(output) if output.dtype == torch.uint8 else output.float()
+        return values.flatten(0, -2)
+
+    def producer(name: str, form: str, rows: int, width: int, run: Callable, extra: Callable) -> Problem:
+        return Problem(
+            f"{name} to {form}",
+            rows,
+            width,
+            lambda rows: (store(form), normal(rows, width), *extra(rows)),
+            run,
+            lambda output, inputs: dequantize(output[-1], inputs[0], width)[0],
+        )
+
+    def layer_norm(form: str, rows: int, width: int) -> Problem:
+        def run(store: Store, x: Tensor, rows: Modulation) -> tuple:
+            return norm(x, store, eps=1e-6, modulation=rows, shift=0, scale=1)[1:]
+
+        return producer("norm", form, rows, width, run, lambda _: (modulation(width),))
+
+    def residual_norm(store: Store, x: Tensor, rows: Modulation, branch: Tensor) -> tuple:
+        return norm(x, store, eps=1e-6, modulation=rows, shift=3, scale=4, branch=branch, gate=2)
+
+    def qk(name: str, rows: int, width: int, group: int, fp8: bool) -> Problem:
+        def make(rows: int) -> tuple:
+            angles = normal(rows, HEAD // 2, 3, torch.float32)[0].repeat_interleave(2, -1)
+            scale = bits(0.02, 0.02, 0.02) if fp8 else None
+            return normal(rows, width), normal(1, group, 4)[0, 0], (angles.cos(), angles.sin()), scale
+
+        def run(x: Tensor, weight: Tensor, rope: tuple[Tensor, Tensor], scale: Tensor | None) -> Tensor:
+            return qk_norm(x, weight, 1e-6, HEAD, rope=rope, scale=scale)
+
+        return Problem(f"qk {name} to {'e4m3' if fp8 else 'bf16'}", rows, width, make, run, as_values)
+
+    for form in ("e4m3", "nvfp4", "bf16"):
+        yield layer_norm(form, wan_tokens, wan)
+    for form in ("e4m3", "nvfp4"):
+        yield layer_norm(form, flux_tokens, flux)
+        yield layer_norm(form, wan_tokens, small)
+        yield producer(
+            "residual + norm", form, wan_tokens, wan, residual_norm,
+            lambda rows: (modulation(wan), normal(rows, wan, 5)),
+        )  # fmt: skip
+        yield producer(
+            "gelu", form, wan_tokens, hidden, lambda s, x: (activation(x, s, gelu=True),), _nothing
+        )
+        yield producer("quantize", form, wan_tokens, wan, lambda s, x: (activation(x, s),), _nothing)
+    for fp8 in (False, True):
+        yield qk("across heads", wan_tokens, wan, wan, fp8)
+        yield qk("per head", flux_tokens, flux, HEAD, fp8)
+    for form, dtype in (("e4m3", torch.uint8), ("bf16", torch.bfloat16)):
+        run = functools.partial(expand, dtype=dtype)
+        yield Problem(f"expand to {form}", hidden, wan, lambda rows: packed(rows, wan), run, as_values)
+    yield Problem(
+        "gemv",
+        6 * flux,
+        flux,
+        lambda rows: (normal(1, flux, 6)[0], Weight(*packed(rows, flux), bits(1e-3), None, None, None)),
+        functools.partial(gemv, silu=True, quantize=False),
+        lambda output, _: output.t(),
+    )
+
+
+def _nothing(rows: int) -> tuple:
+    return ()

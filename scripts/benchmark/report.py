@@ -1,0 +1,143 @@
+"""Markdown tables and the README's chart, from a run's results."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .results import Results
+from .targets import ratio, step_ms, targets
+
+LABELS = {
+    "bf16_eager": "BF16 eager",
+    "bf16_compiled": "BF16 compiled",
+    "torchao_fp8": "torchao FP8",
+    "default": "ours",
+    "graph": "ours + graph",
+    "fp8_graph": "ours + graph + FP8 attention",
+    "int8_graph": "ours + graph + INT8 attention",
+    "expanded_graph": "ours + graph, expanded",
+    "fp8_expanded_graph": "ours + graph + FP8 attention, expanded",
+    "int8_expanded_graph": "ours + graph + INT8 attention, expanded",
+}
+COLOURS = ("#c8c8c8", "#909090", "#505050", "#9ecae1", "#4292c6", "#fd8d3c", "#d94801")
+# The sections that are plain lists: title, and the fields to show.
+LISTS = {
+    "ceilings": ("Ceilings", "tb_s tflop_s"),
+    "kernels": ("Memory-bound kernels", "us tb_s of_copy"),
+    "attention": ("Attention alone", "us with_inputs_us tflop_s relative_error"),
+    "attention_error": ("Attention error on Q and K with outliers", "relative_error"),
+    "conversion": ("Converting Q, K and V for FP8 attention", "bf16_us fp8_us attention_us cost"),
+    "weights": ("Weights on the device", "gb"),
+    "agreement": ("Fused against unfused", "cosine sites least_equal_codes largest_dense_error"),
+    "lora": ("LoRA", "plain_ms ms cost"),
+    "offload": ("Offload", "plain_ms ms cost peak_gb reserved_gb"),
+    "convert": ("Conversion", "gb seconds copy_seconds ratio peak_gb"),
+}
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return str(value).replace("|", "\\|")
+
+
+def _table(title: str, head: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
+    lines = [f"| {' | '.join(map(_cell, row))} |" for row in rows]
+    if lines:
+        yield "\n".join([f"### {title}", "", f"| {' | '.join(head)} |", "|---" * len(head) + "|", *lines, ""])
+
+
+def _axes(results: Results, section: str) -> tuple[list[str], list[str]]:
+    keys = results.section(section)
+    return list(dict.fromkeys(case for case, _ in keys)), list(dict.fromkeys(row for _, row in keys))
+
+
+def _steps(results: Results) -> Iterator[str]:
+    cases, rows = _axes(results, "steps")
+
+    def cell(case: str, row: str) -> str | None:
+        ms = step_ms(results, case, [row])
+        if ms is None:
+            return "failed" if ("steps", case, row) in results.records else None
+        speedup = ratio(step_ms(results, case, ["bf16_compiled"]), ms)
+        return _cell(ms) + (f" ({speedup:.2f}x)" if speedup else "")
+
+    body = ([label, *(cell(case, row) for case in cases)] for row, label in LABELS.items() if row in rows)
+    yield from _table("One step: ms (speed against compiled BF16)", ["", *cases], body)
+
+
+def _ladder(results: Results) -> Iterator[str]:
+    cases, rungs = _axes(results, "ladder")
+
+    def cell(case: str, rung: str) -> str:
+        launches = results.value("launches", case, rung, "launches")
+        return _cell(results.value("ladder", case, rung)) + (f" ({launches})" if launches else "")
+
+    body = ([rung, *(cell(case, rung) for case in cases)] for rung in rungs)
+    yield from _table("The ladder: ms (kernels a step)", ["", *cases], body)
+
+
+def _profiles(results: Results, kernels: bool) -> Iterator[str]:
+    records = {key: record for key, record in results.section("profile").items() if "error" not in record}
+    if kernels:
+        for key, record in records.items():
+            body = ([top["kernel"][:70], top["launches"], top["ms"]] for top in record["top"])
+            yield from _table(f"Top kernels: {', '.join(key)}", ["kernel", "launches", "ms"], body)
+    classes = list(dict.fromkeys(name for record in records.values() for name in record["classes"]))
+
+    def cell(ms: float | None = None, floor_ms: float | None = None, **_: Any) -> str | None:
+        return None if ms is None else f"{ms:.1f}" + (f" ({floor_ms:.1f})" if floor_ms else "")
+
+    def row(record: dict[str, Any]) -> list[Any]:
+        parts = [cell(**record["classes"].get(name, {})) for name in classes]
+        return [*parts, cell(record["kernel_ms"], record["floor_ms"]), cell(record.get("host_ms"))]
+
+    head = ["case", "mode", *classes, "all", "host"]
+    rows = ([*key, *row(record)] for key, record in records.items())
+    yield from _table("Time by kernel class: ms (floor)", head, rows)
+
+
+def markdown(results: Results, *, kernels: bool = False) -> str:
+    """The most important tables come last, where a terminal leaves them in view."""
+    parts = list(_profiles(results, kernels))
+    for section, (title, fields) in LISTS.items():
+        body = ([*key, *map(r.get, fields.split())] for key, r in results.section(section).items())
+        parts += _table(title, ["", "", *fields.split()], body)
+    parts += [*_ladder(results), *_steps(results)]
+    judged = [target for target in targets(results) if target.value is not None]
+    rows = ([t.name, t.value, f"{t.comparison} {t.bound}", t.verdict] for t in judged)
+    cut = " (set for full-size models, which these are not)" * (not results.setup.get("full_size"))
+    parts += _table(f"Targets on an H200{cut}", ["", "measured", "target", ""], rows)
+    failures = ([" ".join(key), error] for key, error in results.failures().items())
+    parts += _table("FAILED", ["measurement", "cause"], failures)
+    return "\n".join([*parts, ", ".join(f"{name}: {value}" for name, value in results.setup.items())])
+
+
+def chart(results: Results, path: Path) -> None:
+    """Each case's speed against compiled BF16, with packed weights."""
+    from matplotlib.figure import Figure
+
+    cases = [case for case in _axes(results, "steps")[0] if step_ms(results, case, ["bf16_compiled"])]
+    rows = {
+        row: colour
+        for row, colour in zip(LABELS, COLOURS, strict=False)
+        if any(step_ms(results, case, [row]) for case in cases)
+    }
+    if not rows:
+        raise SystemExit("The chart needs the `steps` section, with its bf16_compiled row.")
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    axes = figure.subplots()
+    width = 0.88 / len(rows)
+    for index, (row, colour) in enumerate(rows.items()):
+        speeds = [ratio(*(step_ms(results, case, [r]) for r in ("bf16_compiled", row))) for case in cases]
+        places = [place + (index - (len(rows) - 1) / 2) * width for place in range(len(cases))]
+        bars = axes.bar(places, [speed or 0 for speed in speeds], width, color=colour, label=LABELS[row])
+        axes.bar_label(bars, [f"{speed:.2f}" if speed else "" for speed in speeds], fontsize=7)
+    axes.set_xticks(range(len(cases)), cases)
+    axes.set_ylabel("speed against compiled BF16")
+    axes.set_title(f"One transformer step on {results.setup['device']}; higher is faster")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=130)

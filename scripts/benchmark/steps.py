@@ -1,0 +1,99 @@
+"""The sections that time whole steps: beside the peers, and as a ladder of our own fusions."""
+
+import functools
+from typing import Any
+
+from surgery.verify.sites import compare_paths
+
+from . import models, timing
+from .family import MIN_COSINE_SAME_WEIGHTS, Family, step
+from .peers import PEERS, Peers
+from .results import Record, checked
+
+GRAPH = {"cuda_graph": True}
+EXPANDED = GRAPH | {"weights": "expanded"}
+OURS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "graph": GRAPH,
+    "fp8_graph": GRAPH | {"attention": "fp8"},
+    "int8_graph": GRAPH | {"attention": "int8"},
+    "expanded_graph": EXPANDED,
+    "fp8_expanded_graph": EXPANDED | {"attention": "fp8"},
+    "int8_expanded_graph": EXPANDED | {"attention": "int8"},
+}
+ROWS = (*PEERS, *OURS)
+# In longer steps launches and weight expansion hardly count, so the rows that remove them are left out.
+LONG_TOKENS = 10_000
+
+SMALL_CASES = {"flux": "flux_512", "wan": "wan_1560"}
+LADDER_CASES = ("flux_512", "flux_2048", "wan_1560")
+LADDER: dict[str, dict[str, Any]] = {
+    "unfused": {"fuse": False},
+    "+ norm and GELU fusion": {"share_quantization": False, "mlp_gelu": "0"},
+    "+ shared quantization": {"mlp_gelu": "0"},
+    "+ GEMM + GELU": {},
+    "+ FP8 attention": {"attention": "fp8"},
+    "+ graph": OURS["fp8_graph"],
+}
+# Two rungs again without the cost of launching, which would flatter fusion on small steps.
+REPLAYED = {"unfused, replayed": GRAPH | {"fuse": False}, "GEMM + GELU, replayed": GRAPH}
+
+
+def steps(family: Family) -> None:
+    results, chosen = family.results, family.settings.rows
+    peers = Peers(family)
+    for case in family.cases:
+        long = models.CASES[case].tokens > LONG_TOKENS
+        rows = [row for row in ROWS if (row in chosen if chosen else not (long and "expanded" in row))]
+        for row in rows:
+            if row in PEERS:
+                results.attempt(("steps", case, row), peers.measure, case, row)
+            else:
+                results.attempt(("steps", case, row), family.measure, case, OURS[row])
+        # The chip warms up over a run. Timed before and after our rows, the faster figure counts.
+        if results.value("steps", case, "torchao_fp8") and set(rows) & set(OURS):
+            results.attempt(("steps", case, "torchao_fp8_again"), peers.measure, case, "torchao_fp8")
+        peers.calls.clear()
+
+
+def agreement(family: Family) -> None:
+    """Fused against unfused at this depth and width, on the family's smallest case."""
+    for mode in ("fp8", "nvfp4", "bf16"):
+        family.results.attempt(("agreement", family.name, mode), _agreement, family, mode)
+
+
+def _agreement(family: Family, mode: str) -> Record:
+    inputs = family.inputs(SMALL_CASES[family.name])
+    found = compare_paths(family.using(activations=mode), inputs)
+    record = {
+        "cosine": found.cosine,
+        "sites": len(found.sites),
+        "least_equal_codes": min(
+            (site.equal for site in found.sites if site.equal is not None), default=None
+        ),
+        "largest_dense_error": max(site.error for site in found.sites if site.equal is None),
+    }
+    failed = [site for site in found.sites if not site.ok]
+    return checked(
+        record,
+        (not failed, f"{len(failed)} sites disagree: {failed[:2]}"),
+        (found.cosine >= MIN_COSINE_SAME_WEIGHTS, "the whole forward passes disagree"),
+    )
+
+
+def ladder(family: Family) -> None:
+    for case in family.cases:
+        if case in LADDER_CASES:
+            for rung, options in LADDER.items():
+                family.results.attempt(("ladder", case, rung), family.measure, case, options)
+                family.results.attempt(("launches", case, rung), _launches, family, case, options)
+            for rung, options in REPLAYED.items():
+                if models.CASES[case].tokens <= LONG_TOKENS:
+                    family.results.attempt(("ladder", case, rung), family.measure, case, options)
+
+
+def _launches(family: Family, case: str, options: dict[str, Any]) -> Record:
+    """The kernels and copies that the GPU runs in a step. A graph runs the same ones from one launch."""
+    model = family.using(**options | {"cuda_graph": False})
+    kernels = timing.trace(functools.partial(step, model, family.inputs(case)), family.device)
+    return {"launches": sum(count for count, _ in kernels.values())}

@@ -1,0 +1,88 @@
+"""The figures that the project holds itself to on an H200, judged against one run."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from .results import Results
+
+COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+EIGHT_BIT = ("fp8_graph", "int8_graph")
+EIGHT_BIT_EXPANDED = ("fp8_expanded_graph", "int8_expanded_graph")
+
+
+class Target(NamedTuple):
+    name: str
+    value: float | None
+    comparison: str
+    bound: float
+
+    @property
+    def verdict(self) -> str:
+        if self.value is None:
+            return "not measured"
+        return "met" if COMPARISONS[self.comparison](self.value, self.bound) else "MISSED"
+
+
+def step_ms(results: Results, case: str, rows: Iterable[str]) -> float | None:
+    """The fastest of `rows`, counting a second timing of one."""
+    times = [results.value("steps", case, name) for row in rows for name in (row, f"{row}_again")]
+    return min(filter(None, times), default=None)
+
+
+def ratio(a: float | None, b: float | None) -> float | None:
+    return None if a is None or b is None else a / b
+
+
+def targets(results: Results) -> Iterator[Target]:
+    value = results.value
+
+    def speedup(case: str, label: str, rows: Iterable[str], peer: str, bound: float) -> Target:
+        found = ratio(step_ms(results, case, [peer]), step_ms(results, case, rows))
+        return Target(f"{case}: {label} / {peer}", found, ">=" if bound > 1 else ">", bound)
+
+    for case, bound in (("flux_2048", 1.10), ("flux_1024", 1.10), ("wan_32760", 1.05)):
+        yield speedup(case, "default", ["default"], "torchao_fp8", bound)
+    yield speedup("flux_2048", "8-bit + graph", EIGHT_BIT, "bf16_compiled", 1.69)
+    for case in ("flux_1024", "wan_32760"):
+        yield speedup(case, "8-bit + graph", EIGHT_BIT, "torchao_fp8", 1.30)
+    for case in ("flux_512", "wan_1560"):
+        yield speedup(case, "default", ["default"], "bf16_eager", 1.0)
+        yield speedup(case, "8-bit + graph", EIGHT_BIT, "torchao_fp8", 1.05)
+        yield speedup(case, "8-bit + graph, expanded", EIGHT_BIT_EXPANDED, "torchao_fp8", 1.15)
+    for case, bound in (("flux_2048", 2.0), ("wan_32760", 1.8)):
+        yield speedup(case, "aim, 8-bit + graph", EIGHT_BIT, "bf16_compiled", bound)
+
+    for family, bound in (("flux", 7.2), ("wan", 12.0)):
+        yield Target(f"{family}: weights, GB", value("weights", family, "packed", "gb"), "<=", bound)
+        cosines = [value("agreement", family, mode, "cosine") for mode in ("fp8", "nvfp4", "bf16")]
+        worst = None if None in cosines else min(cosines)
+        yield Target(f"{family}: fused against unfused, least cosine", worst, ">=", 0.995)
+    replayed = (value("ladder", "flux_512", f"{rung}, replayed") for rung in ("unfused", "GEMM + GELU"))
+    yield Target("flux_512: GEMM + GELU / unfused, as graphs", ratio(*replayed), ">=", 1.15)
+
+    for form, bound in (("e4m3", 0.85), ("nvfp4", 0.60)):
+        share = value("kernels", f"norm to {form}", "32760 x 5120", "of_copy")
+        yield Target(f"norm to {form} / copy", share, ">=", bound)
+    for tokens in ("16896", "32760"):
+        for form, bound in (("fp8", 1.05), ("int8", 1.0)):
+            times = (value("attention", tokens, row, "us") for row in ("cudnn_fp8", form))
+            yield Target(f"attention at {tokens}: {form} / cudnn_fp8", ratio(*times), ">=", bound)
+    errors = [
+        r.get("relative_error") for (_, row), r in results.section("attention").items() if row == "int8"
+    ]
+    yield Target("int8 error, normal data", max(filter(None, errors), default=None), "<=", 0.045)
+    outliers = (value("attention_error", "outliers", form, "relative_error") for form in ("int8", "fp8"))
+    yield Target("int8 error / fp8 error, outliers", ratio(*outliers), "<", 0.5)
+    yield Target("Q/K/V conversion / attention", value("conversion", "flux_2048", "fp8", "cost"), "<=", 0.03)
+
+    for case, bound in (("flux_1024", 0.30), ("wan_32760", 0.12)):
+        yield Target(f"{case}: cost of a LoRA", value("lora", case, "rank 64", "cost"), "<=", bound)
+    yield Target("offload: peak, GB", value("offload", "wan_32760", "group, stream", "peak_gb"), "<", 10)
+    yield Target("offload: cost", value("offload", "wan_32760", "group, stream", "cost"), "<=", 0.10)
+
+    peaks = [value("convert", "wan", blocks, "peak_gb") for blocks in ("all blocks", "4 blocks")]
+    yield Target("convert / (cp + sync)", value("convert", "wan", "all blocks", "ratio"), "<=", 3)
+    yield Target("convert: peak, GB", peaks[0], "<=", 2)
+    yield Target("convert: peak at 40 blocks / at 4", ratio(*peaks), "<=", 1.1)
+    yield Target("surgery --help, seconds", value("convert", "surgery --help", "start", "seconds"), "<=", 0.5)

@@ -1,0 +1,1 @@
+"""`surgery verify`: fused against unfused, and a quantized model against its original."""

@@ -1,0 +1,140 @@
+"""Loads what `surgery verify` names, runs the comparisons, and prints them."""
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surgery.checkpoint.cache import ensure_converted
+from surgery.checkpoint.findings import Findings, printable
+from surgery.checkpoint.folders import Transformer, open_checkpoint
+from surgery.checkpoint.hub import resolve
+from surgery.errors import CheckpointError, OptionError, SurgeryError
+from surgery.runtime.configure import model_dtype
+from surgery.runtime.loading import load_transformer
+from surgery.verify import display
+from surgery.verify.inputs import DEFAULT_TOKENS, random_inputs, read_inputs
+from surgery.verify.ranking import Ranking, rank_layers
+from surgery.verify.sites import compare_paths
+
+_PLOT_TYPES = (".png", ".svg", ".pdf")
+_MAX_PLOTTED = 100
+_NOISE = (
+    "The input is random noise, so the clipped shares and the ranking are only a rough guide. "
+    "Pass a real step with --inputs."
+)
+
+
+def run(
+    checkpoint: str,
+    *,
+    subfolder: str | None = None,
+    revision: str | None = None,
+    device: str | None = None,
+    activations: str = "auto",
+    attention: str = "bf16",
+    gemm: str = "auto",
+    tokens: int | None = None,
+    inputs: Path | None = None,
+    reference: str | None = None,
+    plot: Path | None = None,
+    top: int = 20,
+    as_json: bool = False,
+) -> int:
+    """Returns the exit status: 0 if every site of every transformer agrees."""
+    if tokens is not None and inputs is not None:
+        raise OptionError("--tokens sizes the random input, which --inputs replaces. Give one of them.")
+    if plot is not None:
+        _check_plot(plot, reference)
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    source = resolve(checkpoint, revision=revision, subfolder=subfolder, transformers_only=True)
+    originals = [] if reference is None else _transformers(resolve(reference, transformers_only=True).path)
+    reports, rankings = [], {}
+
+    def say(*lines: str) -> None:
+        if not as_json:
+            print(*(printable(line, 4000) for line in lines), "", sep="\n", flush=True)
+
+    def verify(transformer: Transformer) -> None:
+        name = transformer.name or (source.path.name if subfolder else "transformer")
+        original = _counterpart(name, originals) if originals else None
+        options: dict[str, Any] = {"activations": activations, "attention": attention, "gemm": gemm}
+        model = load_transformer(transformer.path, device=device, attention_min_tokens=0, **options)
+        arguments = (
+            random_inputs(model, tokens or DEFAULT_TOKENS) if inputs is None else read_inputs(model, inputs)
+        )
+        agreement = compare_paths(model, arguments)
+        say(f"{name} on {device}: activations {agreement.activations}, attention {attention}")
+        say(*display.agreement_lines(agreement))
+        ranking: Ranking | None = None
+        if original is not None:
+            ranking = rankings[name] = rank_layers(model, _load_reference(original, model), arguments)
+            say(*display.ranking_lines(ranking, top))
+        report = {"name": name, "device": device, "attention": attention}
+        reports.append(report | display.as_json(agreement, ranking))
+
+    for transformer in _transformers(
+        ensure_converted(source.path, repo_id=source.repo_id, revision=source.revision)
+    ):
+        try:
+            verify(transformer)
+        except torch.OutOfMemoryError as error:
+            raise SurgeryError(
+                "The GPU ran out of memory. Verify a smaller input, or pass --device cpu."
+            ) from error
+    if plot is not None:
+        display.plot(rankings, min(top, _MAX_PLOTTED), plot)
+        say(f"Wrote {plot}")
+    if inputs is None:
+        say(_NOISE if rankings else _NOISE.replace(" and the ranking", ""))
+    ok = all(report["ok"] for report in reports)
+    if as_json:
+        print(json.dumps({"ok": ok, "transformers": reports}, indent=2, allow_nan=False))
+    else:
+        print("Fused and unfused agree." if ok else "Fused and unfused DO NOT agree.")
+    return 0 if ok else 1
+
+
+def _check_plot(plot: Path, reference: str | None) -> None:
+    if reference is None:
+        raise OptionError("--plot draws the ranking of layers, which needs --reference.")
+    if plot.suffix.lower() not in _PLOT_TYPES or not plot.parent.is_dir():
+        raise OptionError(f"--plot {plot}: name a {', '.join(_PLOT_TYPES)} file in a folder that exists.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise OptionError("--plot needs matplotlib: pip install matplotlib")
+
+
+def _transformers(path: Path) -> list[Transformer]:
+    findings = Findings()
+    checkpoint = open_checkpoint(path, None, findings)
+    findings.raise_faults()
+    return checkpoint.transformers
+
+
+def _counterpart(name: str, originals: list[Transformer]) -> Transformer:
+    original = next((found for found in originals if found.name in (name, "")), None)
+    if original is None:
+        raise CheckpointError(f"The reference has no {name}.")
+    if not original.path.is_dir() or original.config is None or "quantization_config" in original.config:
+        raise CheckpointError(f"The reference {original.path} is not an unquantized diffusers folder.")
+    return original
+
+
+def _load_reference(original: Transformer, model: Any) -> Any:
+    assert original.config is not None
+    kind = type(model)
+    if (found := original.config.get("_class_name")) != kind.__name__:
+        raise CheckpointError(f"The reference {original.path} is a {found}, not a {kind.__name__}.")
+    try:
+        reference, info = kind.from_pretrained(
+            original.path, torch_dtype=model_dtype(model), use_safetensors=True, output_loading_info=True
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"Cannot load the reference {original.path}: {error}") from error
+    if missing := info["missing_keys"]:
+        raise CheckpointError(
+            f"The reference {original.path} lacks {len(missing)} tensors, such as {min(missing)}."
+        )
+    return reference
