@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,18 +10,13 @@ from triton.compiler import CompiledKernel
 from surgery import formats
 from surgery.errors import KernelError, OptionError
 from surgery.ops import attention_triton_kernels as kernels
-from surgery.ops import launch, triton_jit
+from surgery.ops import launch, triton_jit, triton_launch
 
 HEAD_DIMS = (64, 128)
 
 
-class Kernels(NamedTuple):
-    statistics: CompiledKernel | None
-    prepare: CompiledKernel
-    attend: CompiledKernel
-
-
-def compile_for(capability: int, dtype: torch.dtype, head_dim: int, static: bool) -> Kernels:
+def compile_for(capability: int, dtype: torch.dtype, head_dim: int, static: bool) -> list[CompiledKernel]:
+    """`statistics` unless `static`, then `prepare` and `attend`."""
     half = "fp16" if launch.is_half(dtype) else "bf16"
     source, codes = ("fp8e4nv", "fp8e4nv") if static else (half, "i8")
     values = "fp8e4nv" if capability >= 89 else half
@@ -39,11 +33,11 @@ def compile_for(capability: int, dtype: torch.dtype, head_dim: int, static: bool
         options = {"num_warps": 8, "num_stages": stages}
         return triton_jit.compile_for(capability, kernel, types, constants, options)
 
-    return Kernels(
-        None if static else build(kernels.statistics, 1, k=half, v=half),
+    return [
+        *([] if static else [build(kernels.statistics, 1, k=half, v=half)]),
         build(kernels.prepare, 1, k=source, v=half, k_out=codes, v_out=values),
         build(kernels.attend, 3, q=source, k=codes, v=values, out=half),
-    )
+    ]
 
 
 def variants(capability: int) -> Iterator[tuple[torch.dtype, int, bool]]:
@@ -53,13 +47,35 @@ def variants(capability: int) -> Iterator[tuple[torch.dtype, int, bool]]:
 
 
 @functools.cache
-def _loaded(device: int, dtype: torch.dtype, head_dim: int, static: bool) -> Kernels:
+def _loaded(device: int, dtype: torch.dtype, head_dim: int, static: bool) -> list[triton_launch.Function]:
     capability = triton_jit.capability(device)
     if head_dim not in HEAD_DIMS:
         raise OptionError(f'8-bit attention needs heads of 64 or 128, not {head_dim}; use attention="bf16"')
     if static and capability < 89:
         raise OptionError(f'sm_{capability} has no FP8; use attention="int8" or "bf16"')
-    return compile_for(capability, dtype, head_dim, static)
+    return [
+        triton_launch.Function(kernel, device) for kernel in compile_for(capability, dtype, head_dim, static)
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _launches(
+    device: int,
+    dtype: torch.dtype,
+    static: bool,
+    shape: tuple[int, ...],
+    keys: int,
+    *strides: tuple[int, ...],
+) -> list[triton_launch.Launch]:
+    batch, queries, heads, width = shape
+    values: dict[str, float] = {"queries": queries, "keys": keys, "softmax_scale": width**-0.5}
+    for name, steps in zip(("q", "k", "v", "out"), strides, strict=True):
+        values |= {
+            f"{name}_{axis}": step for axis, step in zip(("batch", "token", "head"), steps, strict=False)
+        }
+    blocks = [kernels.SPLITS.value, -(-keys // kernels.GROUP.value), -(-queries // kernels.QUERIES.value)]
+    grids = zip(_loaded(device, dtype, width, static), blocks[static:], strict=True)
+    return [triton_launch.Launch(function, (count, heads, batch), values) for function, count in grids]
 
 
 def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scales: Tensor | None = None) -> None:
@@ -68,10 +84,7 @@ def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scales: Tensor | None = No
     With `scales`, the bits `[3]` of static scales, `q` and `k` are E4M3 bytes instead.
     """
     device = q.get_device()
-    if device != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return run(q, k, v, out, scales)
-    (batch, queries, heads, width), keys, static = q.shape, k.shape[1], scales is not None
+    (batch, _, heads, width), keys, static = q.shape, k.shape[1], scales is not None
     source = torch.uint8 if static else v.dtype
     launch.require(v, "Q", q, q.shape, source)
     launch.require(q, "K", k, (batch, keys, heads, width), source)
@@ -81,38 +94,19 @@ def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scales: Tensor | None = No
         launch.require(q, "The attention scales", scales, (3,), torch.int32)
     if not keys or launch.aligned(out) is not out:
         raise KernelError("Attention needs at least one key, and a result with 16-byte-aligned rows")
-    compiled = _loaded(device, v.dtype, width, static)
     if not q.numel():
-        return None
+        return
 
     q, k, v = map(launch.aligned, (q, k, v))
-    group, splits = kernels.GROUP.value, kernels.SPLITS.value
-    planes, padded = batch * heads, formats.round_up(keys, group)
+    *first, prepare, attend = _launches(
+        device, v.dtype, static, q.shape, keys, *(x.stride() for x in (q, k, v, out))
+    )
+    planes, padded = batch * heads, formats.round_up(keys, kernels.GROUP.value)
     k_codes = k.new_empty((planes, padded, width), dtype=torch.uint8)
     v_tiles = torch.empty_like(k_codes, dtype=torch.uint8 if triton_jit.capability(device) >= 89 else v.dtype)
-    sizes = [planes * size for size in (splits * 2 * width, padded, width)]
+    sizes = [planes * size for size in (kernels.SPLITS.value * 2 * width, padded, width)]
     partials, k_steps, v_steps = k.new_empty(sum(sizes), dtype=torch.float32).split(sizes)
-
-    stream, strides = triton_jit.stream(device), (*k.stride()[:3], *v.stride()[:3])
-    if compiled.statistics is not None:
-        compiled.statistics[splits, heads, batch](k, v, partials, keys, *strides, width, stream=stream)
-    compiled.prepare[padded // group, heads, batch](
-        k,
-        v,
-        partials,
-        scales,
-        k_codes,
-        v_tiles,
-        k_steps,
-        v_steps,
-        keys,
-        *strides,
-        width,
-        static,
-        stream=stream,
-    )
-    compiled.attend[-(-queries // kernels.QUERIES.value), heads, batch](
-        q, k_codes, v_tiles, k_steps, v_steps, scales, out, queries, keys,
-        *q.stride()[:3], *out.stride()[:3], width**-0.5, width, static, stream=stream,
-    )  # fmt: skip
-    return None
+    for statistics in first:
+        statistics(*map(launch.address, (k, v, partials)))
+    prepare(*map(launch.address, (k, v, partials, scales, k_codes, v_tiles, k_steps, v_steps)))
+    attend(*map(launch.address, (q, k_codes, v_tiles, k_steps, v_steps, scales, out)))

@@ -1,7 +1,7 @@
 """The packed linear: `y = round(alpha x (x @ W.T) + bias)`, then GELU and a store, or gate and residual.
 
-This file holds the signature and the PyTorch reference. On a GPU, `gemm_dispatch` brings both
-operands to a format that the tensor cores multiply and picks `gemm_cublas` or `gemm_triton`.
+This file holds the signature and the PyTorch reference. On a GPU, `gemm_dispatch` picks a back end,
+and `gemm_routes` brings both operands to a format that `gemm_cublas` or `gemm_triton` multiplies.
 """
 
 import functools
@@ -74,6 +74,7 @@ def _reference(
 ) -> None:
     operand = Operand(None, x, x_scales) if x.dtype == torch.uint8 else Operand(x)
     weight = Weight(codes, weight_scales, weight_scale, input_scale, alpha, bias)
+    check(x, x_scales, weight, backend)
     y = product_reference(operand, weight).to(dtype)
     if gelu:
         y = F.gelu(y.float(), approximate="tanh").to(dtype)
@@ -121,7 +122,6 @@ def linear(
     """
     data = x.dense if x.codes is None else x.codes
     assert data is not None
-    _check(data, x.block_scales, weight, backend)
     if residual is not None and (gelu or store.format is not None or store.into is not None):
         raise ValueError("a linear with a residual has no GELU and a dense result of its own")
 
@@ -132,7 +132,8 @@ def linear(
             return Operand(norm.residual(residual, y, modulation, gate))
         return activation(y, store, gelu=gelu)
 
-    out = store.allocate(data, (data.shape[0], data.shape[1], weight.codes.shape[0]), dtype)
+    batch, tokens, _ = data.shape
+    out = store.allocate(data, (batch, tokens, weight.codes.shape[0]), dtype)
     rows = (None, None) if modulation is None or gate is None else modulation
     _gemm(
         data, x.block_scales, *weight, dtype, backend, gelu, residual, *rows, gate,
@@ -141,14 +142,15 @@ def linear(
     return out
 
 
-def _check(data: Tensor, block_scales: Tensor | None, weight: Weight, backend: str) -> None:
+def check(x: Tensor, x_scales: Tensor | None, weight: Weight, backend: str) -> None:
+    """Whether the input fits the layer."""
     if backend not in BACKENDS:
         raise OptionError(f"gemm={backend!r} is not one of {', '.join(BACKENDS)}")
-    if data.dtype == torch.uint8 and weight.alpha is None:
+    if x.dtype == torch.uint8 and weight.alpha is None:
         raise ValueError("a layer without an input scale cannot read quantized input")
-    if block_scales is not None and weight.block_scales is None:
+    if x_scales is not None and weight.block_scales is None:
         raise ValueError("an FP8 layer cannot read NVFP4 input")
-    width = data.shape[2] * (1 if block_scales is None else 2)
+    width = x.shape[2] * (1 if x_scales is None else 2)
     expected = weight.codes.shape[1] * (1 if weight.block_scales is None else 2)
     if formats.padded_width(width) != expected:
         raise ValueError(f"the input has {width} features, and the weight {expected} with its padding")

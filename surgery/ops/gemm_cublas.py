@@ -25,7 +25,7 @@ def run(product: Product, out: Tensor) -> None:
 
 def _dense(product: Product, out: Tensor) -> None:
     x, bias = product.x, product.bias
-    w = product.w[:, : x.shape[1]].t()
+    w = (product.w if product.w.shape[1] == x.shape[1] else product.w[:, : x.shape[1]]).t()
     if product.alpha is None:
         torch.mm(x, w, out=out) if bias is None else torch.addmm(bias, x, w, out=out)
         return
@@ -41,7 +41,9 @@ def _dense(product: Product, out: Tensor) -> None:
 
 def _scaled(product: Product, out: Tensor) -> None:
     assert product.alpha is not None
-    alpha = formats.from_bits(product.alpha)[:1]
+    alpha = product.alpha if product.alpha.numel() == 1 else product.alpha[:1]
+    # cuBLASLt wants the pointer to a scale aligned to 16 bytes.
+    alpha = formats.from_bits(alpha.clone() if alpha.data_ptr() % 16 else alpha)
     factor = constant(out.device, product.factor)
     e4m3, e2m1 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
     if product.x_scales is None or product.w_scales is None:

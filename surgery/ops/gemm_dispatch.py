@@ -1,11 +1,4 @@
-"""The packed linear on a GPU: brings the operands to one format, then runs a back end.
-
-route      input    weight        multiplied as
-fp8        E4M3     either        E4M3; an NVFP4 weight is expanded first
-nvfp4      NVFP4    NVFP4         NVFP4, on Blackwell
-decoded    NVFP4    NVFP4         16 bits, which hold code x block scale exactly
-dense      16 bits  either        16 bits
-"""
+"""The packed linear on a GPU. The first call of a kind is checked and planned; the rest only launch."""
 
 import functools
 from collections.abc import Callable
@@ -16,58 +9,111 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.errors import KernelError, OptionError
-from surgery.ops import gemm_cublas, gemm_triton, gemm_tuning, norm, triton_jit
-from surgery.ops.activation import activation
+from surgery.ops import gemm, gemm_routes, gemm_triton, gemm_tuning, triton_jit
 from surgery.ops.expand import expand
-from surgery.ops.gemm import FP8_MODE_FACTOR
-from surgery.ops.gemm_problem import Epilogue, Product
+from surgery.ops.gemm_problem import Epilogue
+from surgery.ops.gemm_routes import Call, execute
 from surgery.ops.gemm_triton import Tiling
 from surgery.ops.launch import aligned, require
-from surgery.ops.operand import Modulation, Operand, Store, Weight
+from surgery.ops.operand import Weight
 
 # `auto` leaves out tilings whose estimated cost is this far above the best.
-PLAUSIBLE = 1.3
-
-# A tiling, or None for the library.
-_plans: dict[tuple[Any, ...], Tiling | None] = {}
+PLAUSIBLE = 1.2
+MAX_PLANS = 1024
 
 
-class Call(NamedTuple):
+class Plan(NamedTuple):
     route: str
-    x: Tensor  # [B, S, K]
-    x_scales: Tensor | None
-    weight: Weight
-    dtype: torch.dtype
-    epilogue: Epilogue
-    device: int
+    tiling: Tiling | None  # None: the library
+    # The Triton kernel, if it can read the caller's tensors as they are, and what the weight is expanded to.
+    launch: Callable[..., None] | None = None
+    expansion: torch.dtype | None = None
 
 
-def run(x: Tensor, x_scales: Tensor | None, *rest: Any) -> None:
-    """Takes the arguments of `surgery::gemm`."""
-    device = x.get_device()
-    if device != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return run(x, x_scales, *rest)
-    if x.numel() == 0:
-        return None
-    weight, dtype, backend, epilogue = Weight(*rest[:8]), rest[8], rest[9], Epilogue(*rest[10:])
-    _check(x, x_scales, weight, dtype, epilogue)
-    route = _route(x, x_scales, device)
-    call = Call(route, x, x_scales, weight, dtype, epilogue, device)
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def run(
+    x: Tensor, x_scales: Tensor | None, w: Tensor, w_scales: Tensor | None, weight_scale: Tensor,
+    input_scale: Tensor | None, alpha: Tensor | None, bias: Tensor | None, uniform: bool,
+    expanded: Tensor | None, dtype: torch.dtype, backend: str,
+    gelu: bool, residual: Tensor | None, gates: Tensor | None, table: Tensor | None, gate: int | None,
+    dense: Tensor | None, codes: Tensor | None, block_scales: Tensor | None, scale: Tensor | None,
+    factor: float, column: int,
+) -> None:  # fmt: skip
+    """`surgery::gemm`. A model calls it hundreds of times a step, so it makes no views and few calls."""
     key = (
-        device, backend, route, dtype, x.shape, weight.codes.shape[0], weight.uniform,
-        epilogue.gelu, epilogue.residual is None, epilogue.dense is None, epilogue.format,
+        x.shape, x.stride(), x.dtype, x.get_device(), x_scales is None or x_scales.shape,
+        w.shape, w.stride(), w.get_device(), w_scales is None, uniform or weight_scale.shape, alpha is None,
+        bias is None or bias.dtype, expanded is None, dtype, backend, gelu, gate, factor, column,
+        residual is None or _layout(residual), gates is None or _layout(gates),
+        table is None or _layout(table), dense is None or _layout(dense), codes is None or _layout(codes),
+        block_scales is None, scale is None or scale.get_device(),
     )  # fmt: skip
-    return execute(call, _plans[key] if key in _plans else _plan(call, backend, key))
+    x_at = x.data_ptr()
+    bias_at = 0 if bias is None else bias.data_ptr()
+    residual_at = 0 if residual is None else residual.data_ptr()
+    gates_at = 0 if gates is None else gates.data_ptr()
+    table_at = 0 if table is None else table.data_ptr()
+    misaligned = (x_at | bias_at | residual_at | gates_at | table_at) & 15
+
+    plan = _plans.get(key)
+    if plan is None or plan.launch is None or misaligned:
+        weight = Weight(w, w_scales, weight_scale, input_scale, alpha, bias, uniform, expanded)
+        out = (dense, codes, block_scales, scale, factor, column)
+        route = plan.route if plan else gemm_routes.route_of(x, x_scales)
+        call = Call(route, x, x_scales, weight, dtype, Epilogue(gelu, residual, gates, table, gate, *out))
+        if plan is None:
+            gemm.check(x, x_scales, weight, backend)
+            _check(call)
+            if not x.numel():
+                return
+            with torch.cuda.device_of(x):
+                plan = _plan(call, backend, key)
+        if plan.launch is None or misaligned:
+            execute(call, plan.tiling)
+            return
+
+    route, _, launch, expansion = plan
+    if expansion is not None:
+        assert w_scales is not None
+        w = expand(w, w_scales, expansion)
+    elif route == "fp8" and w_scales is not None and expanded is not None:
+        w = expanded
+    multiplier = weight_scale if route == "dense" else alpha
+    assert launch is not None and multiplier is not None
+    launch(
+        x_at,
+        w.data_ptr(),
+        0 if x_scales is None else x_scales.data_ptr(),
+        0 if x_scales is None or w_scales is None else w_scales.data_ptr(),
+        0 if dense is None else dense.data_ptr(),
+        0 if codes is None else codes.data_ptr(),
+        0 if block_scales is None else block_scales.data_ptr(),
+        multiplier.data_ptr(),
+        bias_at,
+        0 if scale is None else scale.data_ptr(),
+        residual_at,
+        gates_at,
+        table_at,
+    )
 
 
-def _check(
-    x: Tensor, x_scales: Tensor | None, weight: Weight, dtype: torch.dtype, epilogue: Epilogue
-) -> None:
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
+
+
+def _check(call: Call) -> None:
     """The kernels see only addresses."""
+    route, x, x_scales, weight, dtype, epilogue = call
     (batch, tokens, depth), columns = x.shape, weight.codes.shape[0]
-    if weight.codes.get_device() != x.get_device():
-        raise KernelError(f"The weight is on {weight.codes.device}, but its input on {x.device}")
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise OptionError(f"On a GPU the dtype is bfloat16 or float16, not {dtype}")
+    if route == "fp8" and (capability := triton_jit.capability(x.get_device())) < 89:
+        raise OptionError(f'sm_{capability} has no FP8 GEMM; use activations="bf16"')
+    for name, tensor in (*weight._asdict().items(), *epilogue._asdict().items()):
+        if isinstance(tensor, Tensor) and tensor.device != x.device:
+            raise KernelError(f"A linear's `{name}` is on {tensor.device}, but its input on {x.device}")
     if x_scales is not None:
         shape = formats.block_scale_shape(batch * tokens, 2 * depth)
         require(x, "The input's block scales", x_scales, shape, torch.uint8)
@@ -92,36 +138,41 @@ def _check(
             require(x, "The modulation table", epilogue.table, (count, columns), torch.int32)
 
 
-def _route(x: Tensor, x_scales: Tensor | None, device: int) -> str:
-    if x_scales is not None:
-        return "nvfp4" if triton_jit.capability(device) in gemm_triton.NATIVE_NVFP4 else "decoded"
-    return "fp8" if x.dtype == torch.uint8 else "dense"
-
-
-def _plan(call: Call, backend: str, key: tuple[Any, ...]) -> Tiling | None:
-    capability = triton_jit.capability(call.device)
-    if call.dtype not in (torch.bfloat16, torch.float16):
-        raise OptionError(f"on a GPU the dtype is bfloat16 or float16, not {call.dtype}")
-    if call.route == "fp8" and capability < 89:
-        raise OptionError(f'sm_{capability} has no FP8 GEMM; use activations="bf16"')
-
+def _plan(call: Call, backend: str, key: tuple[Any, ...]) -> Plan:
+    device, epilogue = call.x.get_device(), call.epilogue
     rows, columns = call.x.shape[0] * call.x.shape[1], call.weight.codes.shape[0]
-    ranking = gemm_triton.ranked(capability, triton_jit.processors(call.device), rows, columns)
+    gpu = triton_jit.capability(device), triton_jit.processors(device)
+    ranking = gemm_triton.ranked(*gpu, rows, columns, epilogue.gelu, epilogue.residual is not None)
     lowest, default = ranking[0]
     choice = None if backend == "cublas" else default
     if backend == "auto":
         options: dict[str, Tiling | None] = {t.name: t for cost, t in ranking if cost <= PLAUSIBLE * lowest}
         if call.route != "decoded":  # there the library needs a second pass, over an FP32 result
             options["cublas"] = None
-        candidates: dict[str, Callable[[], None]] = {
-            name: functools.partial(execute, call, tiling) for name, tiling in options.items()
-        }
+        candidates = {name: functools.partial(execute, call, tiling) for name, tiling in options.items()}
         name = gemm_tuning.choose(_shape(call), candidates)
         if name is None:
-            return default
+            return Plan(call.route, default)
         choice = options[name]
-    _plans[key] = choice
-    return choice
+    if len(_plans) >= MAX_PLANS:
+        _plans.clear()
+    plan = _plans[key] = _prepared(call, choice)
+    return plan
+
+
+def _prepared(call: Call, tiling: Tiling | None) -> Plan:
+    route, x, _, weight, dtype, epilogue = call
+    packed = weight.block_scales is not None
+    direct = route in ("fp8", "nvfp4") or (route == "dense" and packed)
+    if tiling is None or not direct or not gemm_routes.is_one_kernel(call, tiling):
+        return Plan(route, tiling)
+    product = gemm_routes.product_of(call, library=False)
+    inputs = (epilogue.residual, epilogue.modulation, epilogue.table)
+    copied = product.x.data_ptr() != x.data_ptr() or product.bias is not weight.bias
+    if copied or any(tensor is not None and aligned(tensor) is not tensor for tensor in inputs):
+        return Plan(route, tiling)
+    expansion = None if product.w is weight.codes or product.w is weight.expanded else product.w.dtype
+    return Plan(route, tiling, gemm_triton.prepare(product, epilogue, dtype, tiling), expansion)
 
 
 def _shape(call: Call) -> gemm_tuning.Shape:
@@ -133,7 +184,7 @@ def _shape(call: Call) -> gemm_tuning.Shape:
         epilogue.format,
     )
     return gemm_tuning.Shape(
-        gpu=torch.cuda.get_device_name(call.device),
+        gpu=torch.cuda.get_device_name(call.x.device),
         route=call.route,
         dtype=str(call.dtype).removeprefix("torch."),
         rows=call.x.shape[0] * call.x.shape[1],
@@ -142,81 +193,3 @@ def _shape(call: Call) -> gemm_tuning.Shape:
         segments=1 if weight.uniform else weight.weight_scale.numel(),
         epilogue=" + ".join(step for step in steps if step),
     )
-
-
-def execute(call: Call, tiling: Tiling | None) -> None:
-    """Runs `call` on the Triton kernel with `tiling`, or on the library if that is None."""
-    product, epilogue = _product(call, library=tiling is None), call.epilogue
-    columns = product.w.shape[0]
-    if columns // product.segments % 16:
-        _finish(_padded(call, product, tiling), epilogue)
-    elif tiling is not None and gemm_triton.fuses(epilogue, columns, triton_jit.capability(call.device)):
-        gemm_triton.run(product, epilogue, call.dtype, tiling, call.device)
-    elif epilogue.plain and epilogue.dense is not None and epilogue.dense.shape[2] == columns:
-        _plain(call, product, tiling, epilogue.dense)
-    else:
-        _finish(_plain(call, product, tiling), epilogue)
-
-
-def _product(call: Call, library: bool) -> Product:
-    route, x, x_scales, weight, dtype = call[:5]
-    x, w, w_scales = aligned(x.flatten(0, 1)), weight.codes, weight.block_scales
-    segments = 1 if weight.uniform else weight.weight_scale.numel()
-    bias = weight.bias
-    if bias is not None and (bias.dtype != dtype or bias.data_ptr() % 16):
-        bias = bias.to(dtype, copy=True)
-
-    if route == "fp8":
-        if w_scales is None:
-            return Product("e4m3", x, w, weight.alpha, segments, bias)
-        w = expand(w, w_scales, torch.uint8) if weight.expanded is None else weight.expanded
-        return Product("e4m3", x, w, weight.alpha, segments, bias, FP8_MODE_FACTOR)
-    if route == "nvfp4":
-        return Product("nvfp4", x, w, weight.alpha, segments, bias, 1.0, x_scales, w_scales)
-    if route == "decoded":
-        assert x_scales is not None and w_scales is not None
-        x, w = expand(x, x_scales, dtype), expand(w, w_scales, dtype)
-        return Product("dense", x, w, weight.alpha, segments, bias)
-
-    x = x if x.dtype == dtype else x.to(dtype)
-    if library:
-        return Product("dense", x, _dense_weight(weight, dtype, weight.weight_scale), None, 1, bias)
-    return Product("dense", x, _dense_weight(weight, dtype, None), weight.weight_scale, segments, bias)
-
-
-def _dense_weight(weight: Weight, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
-    if weight.block_scales is not None:
-        return expand(weight.codes, weight.block_scales, dtype, scale=scale)
-    values = weight.codes.view(torch.float8_e4m3fn).to(dtype)
-    if scale is not None:
-        values.view(scale.numel(), -1).mul_(formats.from_bits(scale)[:, None])
-    return values
-
-
-def _plain(call: Call, product: Product, tiling: Tiling | None, out: Tensor | None = None) -> Tensor:
-    if out is None:
-        out = call.x.new_empty((*call.x.shape[:2], product.w.shape[0]), dtype=call.dtype)
-    if tiling is None:
-        gemm_cublas.run(product, out.view(-1, out.shape[2]))
-    else:
-        gemm_triton.run(product, Epilogue(dense=out), call.dtype, tiling, call.device)
-    return out
-
-
-def _padded(call: Call, product: Product, tiling: Tiling | None) -> Tensor:
-    """For segments whose rows are no multiple of 16, which neither back end takes."""
-    rows = product.w.shape[0] // product.segments
-    parts = [_plain(call, product.segment(index), tiling)[..., :rows] for index in range(product.segments)]
-    return torch.cat(parts, 2)
-
-
-def _finish(y: Tensor, epilogue: Epilogue) -> None:
-    """The epilogue as a kernel of its own."""
-    gelu, residual, values, table, gate, dense, codes, block_scales, scale, factor, column = epilogue
-    if residual is not None:
-        norm.residual(residual, y, None if values is None else Modulation(values, table), gate, out=dense)
-    elif epilogue.plain and dense is not None:
-        dense[..., column : column + y.shape[2]].copy_(y)
-    else:
-        into = Operand(dense, codes, block_scales)
-        activation(y, Store(epilogue.format, scale, factor, dense is not None, into, column), gelu=gelu)

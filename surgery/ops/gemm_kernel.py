@@ -34,8 +34,6 @@ def gemm(
         gdc_launch_dependents()
         gdc_wait()
     tiles_m = tl.cdiv(M, V.block_m)
-    if V.format == "nvfp4":  # the block scales' padding rows need a writer too
-        tiles_m = tl.cdiv(M, 128) * (128 // V.block_m)
     tiles_n = tl.cdiv(N, V.block_n)
     steps = tl.cdiv(K, V.block_k)
     tl.assume(steps > 0)

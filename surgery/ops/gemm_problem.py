@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
-from surgery.ops.launch import aligned
 
 
 class Product(NamedTuple):
@@ -35,8 +34,7 @@ class Product(NamedTuple):
             scales = formats.swizzle(formats.unswizzle(scales)[start:stop])
         elif scales is not None:
             scales = scales[start:stop]
-        # cuBLASLt wants the pointer to a scale aligned to 16 bytes.
-        alpha = None if self.alpha is None else aligned(self.alpha[index : index + 1])
+        alpha = None if self.alpha is None else self.alpha[index : index + 1]
         return self._replace(w=w, alpha=alpha, segments=1, bias=bias, w_scales=scales)
 
 

@@ -1,11 +1,11 @@
 """Tilings, compilation and launch of the Triton GEMM.
 
-Kernels are compiled from an explicit signature and launched directly. That skips Triton's
-per-call dispatch, keeps M out of the specialization, and needs no GPU to compile.
+Kernels are compiled from an explicit signature, which keeps M out of the specialization and
+needs no GPU.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from surgery import formats
-from surgery.ops import gemm_kernel, triton_jit
+from surgery.ops import gemm_kernel, triton_jit, triton_launch
 from surgery.ops.gemm_problem import Epilogue, Product
-from surgery.ops.launch import aligned
-from surgery.ops.triton_jit import TYPE_NAMES, Descriptor
+from surgery.ops.launch import address
+from surgery.ops.triton_jit import TYPE_NAMES
+from surgery.ops.triton_launch import Matrix
 
 NATIVE_NVFP4 = (100, 103, 120, 121)
 # Programmatic dependent launch: from Hopper on, the kernel may start while its predecessor drains.
@@ -25,7 +26,7 @@ OVERLAP = True
 
 
 class Tiling(NamedTuple):
-    block_m: int
+    block_m: int  # a multiple of 128, so that tiles also cover the block scales' padding rows
     block_n: int
     depth: int  # bytes of each row per step
     warps: int
@@ -33,7 +34,8 @@ class Tiling(NamedTuple):
     staging: int  # KB of shared memory through which the result leaves
     blocks_per_sm: int = 1
     flatten: bool = True  # one pipeline across tiles
-    speed: float = 1.0  # on full waves, relative to the first of its table
+    # On full waves, against the first of its table: with no epilogue, with GELU, with a residual.
+    speeds: tuple[float, float, float] = (1.0, 1.0, 1.0)
 
     @property
     def name(self) -> str:
@@ -44,12 +46,13 @@ class Tiling(NamedTuple):
 TILINGS: dict[str, tuple[Tiling, ...]] = {
     "hopper": (
         Tiling(128, 256, 128, 8, 4, 32),
-        Tiling(128, 128, 128, 8, 5, 32, speed=0.85),
-        Tiling(64, 128, 128, 4, 4, 16, blocks_per_sm=2, speed=0.65),
+        Tiling(128, 128, 128, 8, 5, 32, speeds=(0.92, 0.92, 0.93)),
+        # While one block of an SM is in its epilogue, the other multiplies.
+        Tiling(128, 128, 128, 4, 3, 8, blocks_per_sm=2, speeds=(0.95, 1.02, 0.7)),
     ),
     "blackwell": (
         Tiling(128, 256, 128, 8, 3, 32),
-        Tiling(128, 128, 128, 8, 4, 32, speed=0.8),
+        Tiling(128, 128, 128, 8, 4, 32, speeds=(0.8, 0.8, 0.8)),
     ),
     "small": (Tiling(128, 128, 64, 8, 4, 16),),
 }
@@ -112,12 +115,16 @@ def tilings(capability: int) -> tuple[Tiling, ...]:
     return TILINGS[{9: "hopper", 10: "blackwell"}.get(capability // 10, "small")]
 
 
-def ranked(capability: int, processors: int, rows: int, columns: int) -> list[tuple[float, Tiling]]:
-    """The tilings with their estimated cost, cheapest first: tiles on the busiest SM x time per tile."""
+def ranked(
+    capability: int, processors: int, rows: int, columns: int, gelu: bool = False, residual: bool = False
+) -> list[tuple[float, Tiling]]:
+    """The tilings with their estimated cost, cheapest first: waves x the time of a wave."""
 
     def cost(tiling: Tiling) -> float:
         tiles = -(-rows // tiling.block_m) * -(-columns // tiling.block_n)
-        return -(-tiles // processors) * tiling.block_m * tiling.block_n / tiling.speed
+        waves = -(-tiles // (processors * tiling.blocks_per_sm))
+        area = tiling.blocks_per_sm * tiling.block_m * tiling.block_n
+        return waves * area / tiling.speeds[2 if residual else 1 if gelu else 0]
 
     return sorted((cost(tiling), tiling) for tiling in tilings(capability))
 
@@ -219,7 +226,7 @@ def variants(capability: int) -> Iterator[tuple[Features, Tiling]]:
     yield Features(operands, half), first
     yield Features(operands, half, residual=True, gate_dtype=torch.float32, gate_per_row=True), first
     for tiling in others:
-        yield Features(operands, half, gelu=True, format=codes), tiling
+        yield Features(operands, half, gelu=True, dense=False, format=codes), tiling
 
 
 def fuses(epilogue: Epilogue, columns: int, capability: int) -> bool:
@@ -233,73 +240,74 @@ def fuses(epilogue: Epilogue, columns: int, capability: int) -> bool:
     return owns_last_tile and capability >= 89  # Triton has no E4M3 before Ada
 
 
-def arguments(product: Product, epilogue: Epilogue, variant: Variant) -> tuple[Any, ...]:
-    x, w, bias = product.x, product.w, product.bias
-    _, residual, gates, table, gate, dense, codes, block_scales, out_scale, out_factor, column = epilogue
-    (rows, depth), columns = x.shape, w.shape[0]
-    x_stride, w_stride = x.stride(0), w.stride(0)
-    dense_stride = 0 if dense is None else dense.stride(1)
-    codes_stride = 0 if codes is None else codes.stride(1)
-
-    tokens, residual_strides, gate_strides, table_offset = 1, (0, 0), (0, 0, 0), 0
-    if residual is not None:
-        residual = aligned(residual)
-        tokens, residual_strides = residual.shape[1], (residual.stride(0), residual.stride(1))
-    if gates is not None and gate is not None:
-        gates = aligned(gates)
-        gate_strides = (
-            gate * gates.stride(-2),
-            gates.stride(0) if gates.shape[0] > 1 else 0,
-            gates.stride(1) if gates.ndim == 4 and gates.shape[1] > 1 else 0,
-        )
-        if table is not None:
-            table = aligned(table)
-            table_offset = gate * table.stride(0)
-
-    matrices: list[Any] = [x, w, None, None, dense, codes]
-    if variant.tma:
-        matrices[0] = Descriptor(x, [rows, depth], [x_stride, 1], [])
-        matrices[1] = Descriptor(w, [columns, depth], [w_stride, 1], [])
-        if product.x_scales is not None and product.w_scales is not None:
-            matrices[2:4] = _scale_tiles(product.x_scales), _scale_tiles(product.w_scales)
-        if dense is not None:
-            matrices[4] = Descriptor(dense, [rows, column + columns], [dense_stride, 1], [])
-        if codes is not None:
-            end = (column + formats.padded_width(columns)) // (1 if block_scales is None else 2)
-            matrices[5] = Descriptor(codes, [rows, end], [codes_stride, 1], [])
-
-    return (
-        *matrices, block_scales, product.alpha, bias, out_scale, residual, gates, table,
-        rows, columns, depth, columns // product.segments,
-        0 if bias is None else columns, 0 if table is None else columns, tokens, column,
-        x_stride, w_stride, dense_stride, codes_stride, *residual_strides, *gate_strides, table_offset,
-        product.factor, out_factor, variant,
-    )  # fmt: skip
+def _values(product: Product, epilogue: Epilogue) -> dict[str, Any]:
+    """The kernel's arguments, addresses aside."""
+    _, residual, gates, table, gate, dense, codes, block_scales, _, out_factor, column = epilogue
+    (rows, depth), columns = product.x.shape, product.w.shape[0]
+    end = (column + formats.padded_width(columns)) // (1 if block_scales is None else 2)
+    values: dict[str, Any] = {
+        "M": rows,
+        "N": columns,
+        "K": depth,
+        "segment_rows": columns // product.segments,
+        "bias_size": 0 if product.bias is None else columns,
+        "table_size": 0 if table is None else columns,
+        "tokens": 1 if residual is None else residual.shape[1],
+        "column": column,
+        "residual_batch_stride": _stride(residual, 0),
+        "residual_token_stride": _stride(residual, 1),
+        "gate_offset": (gate or 0) * _stride(gates, -2),
+        "gate_batch_stride": _stride(gates, 0),
+        "gate_token_stride": _stride(gates, 1) if gates is not None and gates.ndim == 4 else 0,
+        "table_offset": (gate or 0) * _stride(table, 0),
+        "factor": product.factor,
+        "out_factor": out_factor,
+    }
+    for name, shape, stride in (
+        ("x", (rows, depth), product.x.stride(0)),
+        ("w", (columns, depth), product.w.stride(0)),
+        ("dense", (rows, column + columns), 0 if dense is None else dense.shape[2]),
+        ("codes", (rows, end), 0 if codes is None else codes.shape[2]),
+    ):
+        values[name], values[f"{name}_stride"] = Matrix(shape, (stride, 1)), stride
+    for name, scales in (("x_scales", product.x_scales), ("w_scales", product.w_scales)):
+        if scales is not None:  # tiles of 512 bytes, in halves because a TMA box has at most 256 a side
+            down, across = scales.shape[0] // 128, scales.shape[1] // 4
+            values[name] = Matrix((1, down, across, 2, 256), (down * across * 512, across * 512, 512, 256, 1))
+    return values
 
 
-def _scale_tiles(scales: Tensor) -> Descriptor:
-    """Swizzled scales as `[1, row tiles, column tiles, 2, 256]`: a TMA box has at most 256 a side."""
-    down, across = scales.shape[0] // 128, scales.shape[1] // 4
-    return Descriptor(scales, [1, down, across, 2, 256], [down * across * 512, across * 512, 512, 256, 1], [])
+def _stride(tensor: Tensor | None, axis: int) -> int:
+    """0 for an axis of size 1, which broadcasts."""
+    return 0 if tensor is None or tensor.shape[axis] == 1 else tensor.stride(axis)
 
 
 @functools.cache
-def _loaded(device: int, features: Features, tiling: Tiling) -> tuple[CompiledKernel, Variant]:
-    capability = triton_jit.capability(device)
-    return compile_for(capability, features, tiling), variant_of(features, tiling, capability)
+def _function(device: int, features: Features, tiling: Tiling) -> triton_launch.Function:
+    return triton_launch.Function(compile_for(triton_jit.capability(device), features, tiling), device)
 
 
-@functools.lru_cache(maxsize=4096)
-def _launcher(
-    device: int, features: Features, tiling: Tiling, rows: int, columns: int
-) -> tuple[Callable[..., None], Variant]:
-    kernel, variant = _loaded(device, features, tiling)
-    tiles = -(-rows // tiling.block_m) * -(-columns // tiling.block_n)
+@functools.lru_cache(maxsize=256)
+def _launch(
+    device: int, features: Features, tiling: Tiling, items: tuple[tuple[str, Any], ...]
+) -> triton_launch.Launch:
+    values = dict(items)
+    tiles = -(-values["M"] // tiling.block_m) * -(-values["N"] // tiling.block_n)
     blocks = min(tiles, triton_jit.processors(device) * tiling.blocks_per_sm)
-    return kernel[blocks, 1, 1], variant
+    return triton_launch.Launch(_function(device, features, tiling), (blocks, 1, 1), values)
 
 
-def run(product: Product, epilogue: Epilogue, dtype: torch.dtype, tiling: Tiling, device: int) -> None:
-    features = features_of(product, epilogue, dtype)
-    launch, variant = _launcher(device, features, tiling, product.x.shape[0], product.w.shape[0])
-    launch(*arguments(product, epilogue, variant), stream=triton_jit.stream(device))
+def prepare(product: Product, epilogue: Epilogue, dtype: torch.dtype, tiling: Tiling) -> triton_launch.Launch:
+    """The launch for any tensors of these shapes, strides and types. `run` shows the addresses it takes."""
+    items = tuple(_values(product, epilogue).items())
+    return _launch(product.x.get_device(), features_of(product, epilogue, dtype), tiling, items)
+
+
+def run(product: Product, epilogue: Epilogue, dtype: torch.dtype, tiling: Tiling) -> None:
+    """Every tensor's rows start on 16-byte boundaries."""
+    tensors = (
+        product.x, product.w, product.x_scales, product.w_scales,
+        epilogue.dense, epilogue.codes, epilogue.block_scales, product.alpha, product.bias, epilogue.scale,
+        epilogue.residual, epilogue.modulation, epilogue.table,
+    )  # fmt: skip
+    prepare(product, epilogue, dtype, tiling)(*map(address, tensors))

@@ -7,21 +7,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from surgery.errors import KernelError
 
 TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-
-
-class Descriptor(TensorDescriptor):
-    """A TMA view that skips the checks in Python, which cost more than the launch. The driver repeats them.
-
-    The element type and the block shape come from the kernel's signature.
-    """
-
-    def __post_init__(self) -> None:
-        pass
 
 
 @functools.cache
@@ -33,10 +22,6 @@ def capability(device: int) -> int:
 @functools.cache
 def processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def compile_for(

@@ -13,6 +13,7 @@ seed = test_attention_portable.seed
 def pretend(request, monkeypatch):
     interpreter.install(monkeypatch, request.param)
     attention_triton._loaded.cache_clear()
+    attention_triton._launches.cache_clear()
 
 
 @pytest.fixture

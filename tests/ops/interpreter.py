@@ -3,6 +3,7 @@
 Triton reads TRITON_INTERPRET when it is imported, so such tests live in a process of their own.
 """
 
+import ctypes
 import os
 import re
 import subprocess
@@ -39,19 +40,17 @@ def without_gpu(suite):
 
 
 class Interpreted:
-    """Stands in for a compiled kernel, and holds each argument to what the signature promises."""
+    """Stands in for a launch, and holds each argument to what the signature promises."""
 
-    def __init__(self, capability, kernel, types, constants, options):
-        self.kernel, self.types, self.constants = kernel, types, constants
+    def __init__(self, function, grid, values):
+        (_, self.kernel, self.types, self.constants, _), self.grid, self.values = function, grid, values
 
-    def __getitem__(self, grid):
-        def launch(*values, stream):
-            named = zip(self.kernel.arg_names, values, strict=True)
-            self.kernel[grid](*(self.convert(name, value) for name, value in named))
+    def __call__(self, *addresses):
+        remaining = list(addresses)
+        self.kernel[self.grid](*(self.argument(name, remaining) for name in self.kernel.arg_names))
+        assert not remaining
 
-        return launch
-
-    def convert(self, name, value):
+    def argument(self, name, addresses):
         from triton.tools.tensor_descriptor import TensorDescriptor
 
         if name in self.constants:
@@ -59,27 +58,31 @@ class Interpreted:
         kind, _, multiple = self.types[name].partition(":")
         if match := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", kind):
             block = [int(size) for size in match[2].split(",")]
-            return TensorDescriptor(value.base.view(TYPES[match[1]]), value.shape, value.strides, block)
-        if kind.startswith("*"):
-            value = torch.empty(0, dtype=TYPES[kind[1:]]) if value is None else value.view(TYPES[kind[1:]])
-            assert value.data_ptr() % int(multiple or 1) == 0, name
-        else:
-            assert type(value) is (float if kind == "fp32" else int), name
-            assert not multiple or value % int(multiple) == 0, name
-        return value
+            return TensorDescriptor(tensor_at(addresses.pop(0), match[1]), *self.values[name], block)
+        value = addresses.pop(0) if kind.startswith("*") else self.values[name]
+        assert not multiple or value % int(multiple) == 0, name
+        return tensor_at(value, kind[1:]) if kind.startswith("*") else value
+
+
+def tensor_at(address, element):
+    """One element: the interpreter, like a kernel, reads on from its address."""
+    dtype = TYPES[element]
+    if not address:
+        return torch.empty(0, dtype=dtype)
+    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
 
 
 def install(monkeypatch, capability):
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from surgery.ops import triton_jit
+    from surgery.ops import triton_jit, triton_launch
 
-    monkeypatch.setattr(triton_jit, "compile_for", Interpreted)
+    monkeypatch.setattr(triton_jit, "compile_for", lambda *arguments: arguments)
+    monkeypatch.setattr(triton_launch, "Function", lambda kernel, device: kernel)
+    monkeypatch.setattr(triton_launch, "Launch", Interpreted)
     monkeypatch.setattr(triton_jit, "capability", lambda device: capability)
     monkeypatch.setattr(triton_jit, "processors", lambda device: 3)
-    monkeypatch.setattr(triton_jit, "stream", lambda device: 0)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: -1)
 
     # The interpreter's own casts to E4M3 do not round to nearest even, and its FMA rounds twice.
     def convert(data, source, target, rounding):

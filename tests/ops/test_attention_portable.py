@@ -20,6 +20,7 @@ from tests.ops import interpreter
 from tests.ops.gemm_cases import move
 
 attention_triton = pytest.importorskip("surgery.ops.attention_triton")
+parameters = pytest.importorskip("surgery.ops.triton_launch").parameters
 needs_cudnn = pytest.mark.skipif(importlib.util.find_spec("cudnn") is None, reason="needs the `cudnn` extra")
 SCALES = torch.tensor([5.0, 6.0, 7.0]) / 448
 # Rounding P to E4M3, which the references do not, moves a result on normal data by 2.7%.
@@ -119,8 +120,8 @@ def test_triton_code_in_the_interpreter():
 def test_triton_compiles_to_8_bit_tensor_cores_and_fits(capability):
     for dtype, head_dim, static in attention_triton.variants(capability):
         kernels = attention_triton.compile_for(capability, dtype, head_dim, static)
-        assert all(kernel.metadata.shared <= 101_376 for kernel in kernels if kernel)
-        multiplies = " ".join(re.findall(r"\S*mma\S*", kernels.attend.asm["ptx"]))
+        assert all(kernel.metadata.shared <= 101_376 and parameters(kernel) for kernel in kernels)
+        multiplies = " ".join(re.findall(r"\S*mma\S*", kernels[-1].asm["ptx"]))
         assert static or re.search(r"\.s8|kind::i8", multiplies)
         assert capability == 80 or re.search(r"e4m3|f8f6f4", multiplies)
 

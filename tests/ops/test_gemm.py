@@ -3,6 +3,8 @@
 `interpreted_gemm.py` runs the tests of `TestBackends` again without a GPU.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -121,12 +123,14 @@ class TestBackends:
         if rows:
             check(device, x, weight, dtype, backend)
         else:
-            x = Operand(*(None if part is None else part[:, :0] for part in x))
+            x = Operand(*(None if t is None else t[:, :0] if t.ndim == 3 else t[:0] for t in x))
             assert linear(move(x, device), move(weight, device), dtype).dense.shape == (1, 0, 12)
 
     @pytest.mark.parametrize("format", ["e4m3", "nvfp4"])
     @pytest.mark.parametrize("rows", [1, 77, 127, 129, 1560])
     def test_gelu_and_store_write_their_padding(self, device, dtype, backend, format, rows):
+        if device == "cpu" and rows > 1000:
+            pytest.skip("slow in the interpreter")
         x, weight = make_case((format, "nvfp4"), (1, rows, 128), 336, dtype)
         store = poisoned(make_store(format, dense=True), (1, rows, 336), dtype)
         out = move(check(device, x, weight, dtype, backend, gelu=True, store=store), "cpu")
@@ -180,6 +184,12 @@ class TestBackends:
         for values in (wide[..., 128:256], wide[:, 10:, :128], wide[..., 3:131]):
             check(device, Operand(values), weight, dtype, backend)
 
+    def test_later_calls_of_a_kind_read_their_own_tensors(self, device, dtype, backend):
+        for offset in (0, 8, 1, 0):  # equal shapes and strides, and once an address that needs a copy
+            x, weight = make_case(FP8_MODE, (1, 40, 128), 64, dtype)
+            stream = torch.randn(1, 40, 80).to(dtype)[..., offset : offset + 64]
+            check(device, x, weight, dtype, backend, residual=stream)
+
     def test_resident_expansion_is_what_is_read(self, device, dtype, backend):
         x, weight = make_case(FP8_MODE, (1, 40, 128), 64, dtype)
         resident = weight._replace(
@@ -221,7 +231,7 @@ class TestKernel:
 
     @staticmethod
     def run(device, route, x, weight, dtype, tiling, **options):
-        from surgery.ops import gemm_dispatch
+        from surgery.ops import gemm_routes
         from surgery.ops.gemm_problem import Epilogue
 
         store = move(options.get("store", Store()), device)
@@ -232,10 +242,8 @@ class TestKernel:
             options.get("gelu", False), move(options.get("residual"), device), *rows, options.get("gate"),
             *out, store.scale, store.factor,
         )  # fmt: skip
-        call = gemm_dispatch.Call(
-            route, codes, block_scales, move(weight, device), dtype, epilogue, codes.get_device()
-        )
-        gemm_dispatch.execute(call, tiling)
+        call = gemm_routes.Call(route, codes, block_scales, move(weight, device), dtype, epilogue)
+        gemm_routes.execute(call, tiling)
         assert_agree(out, reference(x, weight, dtype, **options), route == "fp8" and device == "cuda")
 
     @pytest.mark.parametrize("index", range(3))
@@ -300,6 +308,17 @@ def test_graph_replay_and_side_stream(backend):
     expected = reference(second, weight, BF16, gelu=True)
     assert_agree(out, expected, fast_accumulation=True)
     assert_agree(unseen, Operand(expected.dense[:, :100]), fast_accumulation=True)
+
+
+@gpu
+def test_first_cuda_work_of_a_thread():
+    x, weight = make_case(FP8_MODE, (1, 77, 128), 256, BF16, gains=(1.0, 2.0))
+    arguments = move(x, "cuda"), move(weight, "cuda"), BF16
+    linear(*arguments, backend="triton")
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: linear(*arguments, backend="triton"), range(64)))
+    for result in results:
+        assert_agree(result, reference(x, weight, BF16), fast_accumulation=True)
 
 
 @gpu

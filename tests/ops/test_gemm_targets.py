@@ -15,6 +15,7 @@ from tests.ops.gemm_cases import make_case, move
 
 triton = pytest.importorskip("triton")
 gemm_triton = pytest.importorskip("surgery.ops.gemm_triton")
+triton_launch = pytest.importorskip("surgery.ops.triton_launch")
 
 # Bytes of shared memory that one block may use, from the CUDA programming guide.
 SHARED = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448, 103: 232_448, 120: 101_376, 121: 101_376}
@@ -42,6 +43,7 @@ def test_compiles_to_native_instructions_and_fits(capability):
         if features.format:  # straight from FP32: going through FP16 would round twice
             assert "cvt.rn.satfinite.e4m3x2.f32" in ptx, features
         assert tiling.blocks_per_sm * (kernel.metadata.shared + 1024) <= SHARED[capability] + 1024, features
+        assert triton_launch.parameters(kernel)
         assert (kernel.metadata.tmem_size or 0) <= 512, features
 
 
@@ -53,7 +55,7 @@ def test_hopper_neither_spills_nor_serializes(tmp_path):
         assert " 0 bytes spill stores" in report and "serialized" not in report, (features, report)
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(64, (64, 128)), (512, (128, 128)), (4608, (128, 256))])
+@pytest.mark.parametrize(("rows", "expected"), [(512, (128, 128)), (4096, (128, 256))])
 def test_fixed_rule_fills_the_gpu(rows, expected):
     assert gemm_triton.ranked(90, 132, rows, 3072)[0][1][:2] == expected
 

@@ -1,0 +1,129 @@
+"""Brings a GEMM's operands to one format, and runs a back end on them.
+
+    route      input    weight        multiplied as
+    fp8        E4M3     either        E4M3; an NVFP4 weight is expanded first
+    nvfp4      NVFP4    NVFP4         NVFP4, on Blackwell
+    decoded    NVFP4    NVFP4         16 bits, which hold code x block scale exactly
+    dense      16 bits  either        16 bits
+
+A back end is a Triton tiling, or None for the library.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surgery import formats
+from surgery.ops import gemm_cublas, gemm_triton, norm, triton_jit
+from surgery.ops.activation import activation
+from surgery.ops.expand import expand
+from surgery.ops.gemm import FP8_MODE_FACTOR
+from surgery.ops.gemm_problem import Epilogue, Product
+from surgery.ops.gemm_triton import Tiling
+from surgery.ops.launch import aligned
+from surgery.ops.operand import Modulation, Operand, Store, Weight
+
+
+class Call(NamedTuple):
+    route: str
+    x: Tensor  # [B, S, K]
+    x_scales: Tensor | None
+    weight: Weight
+    dtype: torch.dtype
+    epilogue: Epilogue
+
+
+def route_of(x: Tensor, x_scales: Tensor | None) -> str:
+    if x_scales is not None:
+        return "nvfp4" if triton_jit.capability(x.get_device()) in gemm_triton.NATIVE_NVFP4 else "decoded"
+    return "fp8" if x.dtype == torch.uint8 else "dense"
+
+
+def is_one_kernel(call: Call, tiling: Tiling | None) -> bool:
+    """Whether one Triton kernel does product and epilogue."""
+    columns, capability = call.weight.codes.shape[0], triton_jit.capability(call.x.get_device())
+    whole = columns // _segments(call.weight) % 16 == 0
+    return tiling is not None and whole and gemm_triton.fuses(call.epilogue, columns, capability)
+
+
+def execute(call: Call, tiling: Tiling | None) -> None:
+    product, epilogue = product_of(call, library=tiling is None), call.epilogue
+    columns = product.w.shape[0]
+    if tiling is not None and is_one_kernel(call, tiling):
+        inputs = {name: getattr(epilogue, name) for name in ("residual", "modulation", "table")}
+        epilogue = epilogue._replace(**{name: aligned(x) for name, x in inputs.items() if x is not None})
+        gemm_triton.run(product, epilogue, call.dtype, tiling)
+    elif columns // product.segments % 16:
+        _finish(_padded(call, product, tiling), epilogue)
+    elif epilogue.plain and epilogue.dense is not None and epilogue.dense.shape[2] == columns:
+        _plain(call, product, tiling, epilogue.dense)
+    else:
+        _finish(_plain(call, product, tiling), epilogue)
+
+
+def _segments(weight: Weight) -> int:
+    return 1 if weight.uniform else weight.weight_scale.numel()
+
+
+def product_of(call: Call, library: bool) -> Product:
+    route, x, x_scales, weight, dtype = call[:5]
+    x, w, w_scales = aligned(x.flatten(0, 1)), weight.codes, weight.block_scales
+    segments, bias = _segments(weight), weight.bias
+    if bias is not None and (bias.dtype != dtype or bias.data_ptr() % 16):
+        bias = bias.to(dtype, copy=True)
+
+    if route == "fp8":
+        if w_scales is None:
+            return Product("e4m3", x, w, weight.alpha, segments, bias)
+        w = expand(w, w_scales, torch.uint8) if weight.expanded is None else weight.expanded
+        return Product("e4m3", x, w, weight.alpha, segments, bias, FP8_MODE_FACTOR)
+    if route == "nvfp4":
+        return Product("nvfp4", x, w, weight.alpha, segments, bias, 1.0, x_scales, w_scales)
+    if route == "decoded":
+        assert x_scales is not None and w_scales is not None
+        x, w = expand(x, x_scales, dtype), expand(w, w_scales, dtype)
+        return Product("dense", x, w, weight.alpha, segments, bias)
+
+    x = x if x.dtype == dtype else x.to(dtype)
+    if library:
+        return Product("dense", x, _dense_weight(weight, dtype, weight.weight_scale), None, 1, bias)
+    return Product("dense", x, _dense_weight(weight, dtype, None), weight.weight_scale, segments, bias)
+
+
+def _dense_weight(weight: Weight, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
+    if weight.block_scales is not None:
+        return expand(weight.codes, weight.block_scales, dtype, scale=scale)
+    values = weight.codes.view(torch.float8_e4m3fn).to(dtype)
+    if scale is not None:
+        values.view(scale.numel(), -1).mul_(formats.from_bits(scale)[:, None])
+    return values
+
+
+def _plain(call: Call, product: Product, tiling: Tiling | None, out: Tensor | None = None) -> Tensor:
+    if out is None:
+        out = call.x.new_empty((*call.x.shape[:2], product.w.shape[0]), dtype=call.dtype)
+    if tiling is None:
+        gemm_cublas.run(product, out.view(-1, out.shape[2]))
+    else:
+        gemm_triton.run(product, Epilogue(dense=out), call.dtype, tiling)
+    return out
+
+
+def _padded(call: Call, product: Product, tiling: Tiling | None) -> Tensor:
+    """For segments whose rows are no multiple of 16, which neither back end takes."""
+    rows = product.w.shape[0] // product.segments
+    parts = [_plain(call, product.segment(index), tiling)[..., :rows] for index in range(product.segments)]
+    return torch.cat(parts, 2)
+
+
+def _finish(y: Tensor, epilogue: Epilogue) -> None:
+    """The epilogue as a kernel of its own."""
+    gelu, residual, values, table, gate, dense, codes, block_scales, scale, factor, column = epilogue
+    if residual is not None:
+        norm.residual(residual, y, None if values is None else Modulation(values, table), gate, out=dense)
+    elif epilogue.plain and dense is not None:
+        dense[..., column : column + y.shape[2]].copy_(y)
+    else:
+        into = Operand(dense, codes, block_scales)
+        activation(y, Store(epilogue.format, scale, factor, dense is not None, into, column), gelu=gelu)
