@@ -1,0 +1,222 @@
+"""Make an image (FLUX) or a video (Wan) from a prompt.
+
+    python scripts/generate.py CHECKPOINT "a red fox in the snow" --out fox.png
+    python scripts/generate.py CHECKPOINT "a red fox runs" --out fox.mp4 --offload group
+    torchrun --nproc-per-node 2 scripts/generate.py CHECKPOINT "a red fox runs" --out fox.mp4
+
+Under torchrun the ranks share each step with Ulysses context parallelism, and rank 0 writes the result.
+"""
+
+import argparse
+import importlib.util
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import torch.distributed as dist
+
+import surgery
+from surgery.calls import PARAMETERS, call_arguments, choose_device
+from surgery.checkpoint import hub
+from surgery.checkpoint.tensors import read_header
+from surgery.errors import OptionError, SurgeryError
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+VIDEO_SUFFIXES = (".mp4", ".webp", ".gif")
+EXPERTS = ("transformer", "transformer_2")
+
+
+def lora(text: str) -> tuple[str, float]:
+    source, _, tail = text.rpartition(":")
+    try:
+        strength = float(tail)
+    except ValueError:
+        return text, 1.0
+    if not source or not math.isfinite(strength):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FILE or FILE:STRENGTH")
+    return source, strength
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "checkpoint", help="a pipeline folder or Hub id, re-packed or as ModelOpt exported it"
+    )
+    parser.add_argument("prompt")
+    parser.add_argument(
+        "--out", type=Path, required=True, help="image: .png .jpg .webp; video: .mp4 .webp .gif"
+    )
+    parser.add_argument("--revision", help="of a Hub id")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--fps", type=int, default=16)
+
+    call = parser.add_argument_group("generation (default: the pipeline's own)")
+    for flag in ("--steps", "--height", "--width", "--frames"):
+        call.add_argument(flag, type=int)
+    call.add_argument("--guidance", type=float)
+    call.add_argument("--negative-prompt", help="Wan only")
+    call.add_argument("--image", type=Path, help="the picture to start from")
+
+    adapters = parser.add_argument_group(
+        "LoRA (repeatable; FILE may be owner/name/file.safetensors on the Hub)"
+    )
+    options: dict[str, Any] = dict(type=lora, action="append", default=[], metavar="FILE[:STRENGTH]")
+    adapters.add_argument("--lora", **options, help="for the transformer; in Wan 2.2, the high-noise expert")
+    adapters.add_argument("--lora-2", **options, help="for Wan 2.2's low-noise expert")
+
+    run = parser.add_argument_group("execution")
+    run.add_argument("--device", help="default: this rank's GPU, or else the CPU")
+    run.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    run.add_argument("--activations", choices=["auto", "nvfp4", "fp8", "bf16"], default="auto")
+    run.add_argument("--attention", choices=["bf16", "fp8", "int8"], default="bf16")
+    run.add_argument("--offload", choices=["model", "group", "sequential"], help="from fastest to smallest")
+    run.add_argument("--cuda-graph", action="store_true")
+    args = parser.parse_args(argv)
+    if args.fps < 1:
+        parser.error("--fps must be at least 1")
+    if args.offload and args.cuda_graph:
+        parser.error("--cuda-graph needs the weights to stay on the GPU, so it cannot go with --offload")
+    return args
+
+
+def check_output(out: Path, video: bool) -> None:
+    """Refuse now what would otherwise fail after the whole run."""
+    suffixes = VIDEO_SUFFIXES if video else IMAGE_SUFFIXES
+    if out.suffix.lower() not in suffixes or out.is_dir():
+        raise OptionError(f"--out must be a file ending in one of {', '.join(suffixes)}.")
+    if out.suffix.lower() == ".mp4" and not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
+        raise OptionError('MP4 needs the video extra: pip install ".[video]". WebP and GIF need nothing.')
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(out if out.exists() else out.parent, os.W_OK):
+        raise OptionError(f"{out} cannot be written.")
+
+
+def starting_from_an_image(pipe: Any) -> Any:
+    """The image-conditioned pipeline around the same models, for those that serve both."""
+    if type(pipe) is diffusers.FluxPipeline:
+        return diffusers.FluxImg2ImgPipeline(**pipe.components)
+    if type(pipe) is diffusers.WanPipeline and pipe.config.expand_timesteps:
+        return diffusers.WanImageToVideoPipeline(**pipe.components, expand_timesteps=True)
+    return pipe
+
+
+def add_loras(pipe: Any, expert: str, loras: list[tuple[str, float]]) -> None:
+    model = getattr(pipe, expert, None)
+    if model is None:
+        raise OptionError(f"This pipeline has no {expert} to take a LoRA.")
+    names = [f"{expert}_lora_{index}" for index in range(len(loras))]
+    where = {"load_into_transformer_2": True} if expert == "transformer_2" else {}
+    for name, (source, _) in zip(names, loras, strict=True):
+        path = hub.resolve(source).path
+        if path.suffix != ".safetensors":
+            raise OptionError(f"The LoRA {source} is not a safetensors file.")
+        read_header(path)  # names what is wrong with a damaged file
+        pipe.load_lora_weights(
+            str(path.parent), weight_name=path.name, adapter_name=name, use_safetensors=True, **where
+        )
+        # For keys that it does not know, diffusers only logs a warning.
+        if name not in getattr(model, "peft_config", {}):
+            raise OptionError(f"The LoRA {source} has no weights for {type(model).__name__}.")
+    model.set_adapters(names, [strength for _, strength in loras])
+
+
+def offload(pipe: Any, kind: str, device: torch.device) -> None:
+    if kind == "model":
+        pipe.enable_model_cpu_offload(device=device)
+    elif kind == "sequential":
+        if device.type == "cpu":  # accelerate fails on the text encoder's tied weights
+            raise OptionError("--offload sequential needs a GPU.")
+        pipe.enable_sequential_cpu_offload(device=device)
+    else:
+        # The VAE is small, and Wan's runs its layers in an order that prefetching cannot follow.
+        stream = device.type == "cuda"
+        pipe.enable_group_offload(device, offload_type="leaf_level", use_stream=stream, exclude_modules="vae")
+
+
+def load(args: argparse.Namespace, device: torch.device) -> Any:
+    pipe = surgery.load_pipeline(
+        args.checkpoint,
+        revision=args.revision,
+        device="cpu" if args.offload else device,
+        dtype=getattr(torch, args.dtype),
+        activations=args.activations,
+        attention=args.attention,
+        cuda_graph=args.cuda_graph,
+    )
+    if pipe.text_encoder is None or pipe.vae is None:
+        raise OptionError(f"{args.checkpoint} has no text encoder or no VAE, so it cannot draw a prompt.")
+    if args.image:
+        pipe = starting_from_an_image(pipe)
+    for expert, loras in zip(EXPERTS, (args.lora, args.lora_2), strict=True):
+        if loras:
+            add_loras(pipe, expert, loras)
+    if dist.is_initialized():
+        pipe.set_progress_bar_config(disable=dist.get_rank() > 0)
+        ranks = dist.get_world_size()
+        mesh = dist.device_mesh.init_device_mesh(device.type, (1, ranks), mesh_dim_names=("ring", "ulysses"))
+        for expert in EXPERTS:
+            if (model := getattr(pipe, expert, None)) is not None:
+                if (heads := model.config.num_attention_heads) % ranks:
+                    raise OptionError(f"{ranks} ranks cannot share the model's {heads} heads evenly.")
+                model.enable_parallelism(
+                    config=diffusers.ContextParallelConfig(ulysses_degree=ranks, mesh=mesh)
+                )
+    if args.offload:
+        offload(pipe, args.offload, device)
+    return pipe
+
+
+def generate(args: argparse.Namespace, device: torch.device) -> None:
+    pipe = load(args, device)
+    video = isinstance(pipe.vae, diffusers.AutoencoderKLWan)
+    check_output(args.out, video)
+    if args.negative_prompt is not None and not video:
+        raise OptionError("--negative-prompt is for Wan: FLUX.1 would ignore it.")
+    arguments = call_arguments(type(pipe), **{name: getattr(args, name) for name in PARAMETERS})
+    # Noise from the CPU is the same on every rank and device.
+    generator = torch.Generator().manual_seed(args.seed)
+    result = pipe(prompt=args.prompt, generator=generator, output_type="pil", **arguments)[0][0]
+    if dist.is_initialized() and dist.get_rank() > 0:
+        return
+    if not video:
+        result.save(args.out, quality=95)
+    elif args.out.suffix.lower() == ".mp4":
+        diffusers.utils.export_to_video(result, str(args.out), fps=args.fps)
+    else:
+        result[0].save(
+            args.out,
+            save_all=True,
+            append_images=result[1:],
+            duration=round(1000 / args.fps),
+            loop=0,
+            lossless=True,
+        )
+    print(f"Wrote {args.out}")
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = parse(argv)
+    try:
+        device = choose_device(args.device)
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            if torch.accelerator.device_count() == 0:
+                raise OptionError("diffusers' context parallelism needs GPUs. Run this without torchrun.")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        generate(args, device)
+    except (SurgeryError, ValueError, OSError) as error:  # diffusers refuses bad sizes with ValueError
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, OptionError) else 1
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

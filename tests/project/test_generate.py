@@ -1,0 +1,192 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageSequence
+from safetensors.torch import save_file
+
+import surgery
+from scripts import generate
+from tests.support.pipelines import flux_pipeline, wan_pipeline
+
+SMALL = [
+    "--steps",
+    "3",
+    "--height",
+    "32",
+    "--width",
+    "32",
+    "--seed",
+    "3",
+    "--dtype",
+    "float32",
+    "--device",
+    "cpu",
+]
+CALL = dict(num_inference_steps=3, height=32, width=32, output_type="pil")
+PROMPT = "a red fox"
+
+
+def with_transformers(pipe, folder, export):
+    pipe.save_pretrained(folder)
+    for expert in folder.glob("transformer*"):
+        shutil.rmtree(expert)
+        expert.mkdir()
+        for name in ("config.json", "diffusion_pytorch_model.safetensors"):
+            shutil.copyfile(export / name, expert / name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def flux(export, tmp_path_factory):
+    return with_transformers(
+        flux_pipeline(), tmp_path_factory.mktemp("flux"), export("flux_nvfp4") / "transformer"
+    )
+
+
+@pytest.fixture(scope="module")
+def wan(export, tmp_path_factory):
+    return with_transformers(wan_pipeline(), tmp_path_factory.mktemp("wan"), export("wan21_nvfp4"))
+
+
+def pixels(path):
+    with Image.open(path) as image:
+        return np.stack(
+            [np.asarray(frame.convert("RGB"), dtype=int) for frame in ImageSequence.Iterator(image)]
+        )
+
+
+def run(checkpoint, out, *flags):
+    assert generate.main([str(checkpoint), PROMPT, "--out", str(out), *SMALL, *map(str, flags)]) == 0
+    return out if out.suffix == ".mp4" else pixels(out)
+
+
+def write_lora(path, layer, seed):
+    rng = torch.Generator().manual_seed(seed)
+    shapes = {"lora_A": (4, 256), "lora_B": (256, 4)}
+    save_file(
+        {f"transformer.{layer}.{k}.weight": 0.3 * torch.randn(s, generator=rng) for k, s in shapes.items()},
+        path,
+    )
+    return path
+
+
+def test_an_image_with_two_loras_is_what_the_pipeline_draws(flux, tmp_path):
+    first = write_lora(tmp_path / "first: é.safetensors", "transformer_blocks.0.attn.to_v", 0)
+    second = write_lora(tmp_path / "second.safetensors", "single_transformer_blocks.1.attn.to_v", 1)
+    ours = run(flux, tmp_path / "new/fox.png", "--lora", first, "--lora", f"{second}:-0.5")
+
+    pipe = surgery.load_pipeline(flux, device="cpu", dtype=torch.float32)
+    plain = pipe(PROMPT, generator=torch.Generator().manual_seed(3), **CALL).images[0]
+    for name, path in (("a", first), ("b", second)):
+        pipe.load_lora_weights(tmp_path, weight_name=path.name, adapter_name=name)
+    pipe.set_adapters(["a", "b"], [1.0, -0.5])
+    expected = pipe(PROMPT, generator=torch.Generator().manual_seed(3), **CALL).images[0]
+    assert np.array_equal(ours[0], expected)
+    assert not np.array_equal(ours[0], plain)
+
+
+def test_each_wan_expert_takes_its_own_lora(wan, tmp_path):
+    path = write_lora(tmp_path / "lora.safetensors", "blocks.1.attn1.to_v", 0)
+    videos = [
+        run(wan, tmp_path / "fox.webp", "--frames", 5, *flags)
+        for flags in ([], ["--lora", f"{path}:0"], ["--lora", path], ["--lora-2", path])
+    ]
+    assert videos[0].shape == (5, 32, 32, 3)
+    assert np.array_equal(videos[0], videos[1])
+    assert len({video.tobytes() for video in videos}) == 3
+
+
+def test_an_mp4_has_every_frame(wan, tmp_path):
+    import imageio_ffmpeg
+
+    out = run(wan, tmp_path / "fox.mp4", "--frames", 9, "--fps", 3, "--negative-prompt", "blur")
+    assert imageio_ffmpeg.count_frames_and_secs(out) == (9, pytest.approx(3, abs=0.4))
+
+
+@pytest.mark.parametrize("family", ["flux", "ti2v"])
+def test_a_starting_image_matters(family, flux, export, tmp_path):
+    checkpoint, flags = flux, []
+    if family == "ti2v":
+        pipe = wan_pipeline()
+        pipe = type(pipe)(**pipe.components | {"transformer_2": None}, expand_timesteps=True)
+        checkpoint, flags = with_transformers(pipe, tmp_path / "ti2v", export("wan21_nvfp4")), ["--frames", 5]
+    results = []
+    for colour in ("red", "blue"):
+        Image.new("RGB", (32, 32), colour).save(tmp_path / "start.png")
+        results.append(
+            run(
+                checkpoint,
+                tmp_path / ("out.gif" if flags else "out.jpg"),
+                "--image",
+                tmp_path / "start.png",
+                *flags,
+            )
+        )
+    assert not np.array_equal(*results)
+
+
+@pytest.mark.parametrize("family", ["flux", "wan"])
+def test_offload_changes_nothing(family, device, request, tmp_path):
+    checkpoint = request.getfixturevalue(family)
+    flags = ["--device", device, "--dtype", "bfloat16", *["--frames", 5] * (family == "wan")]
+    out = tmp_path / ("fox.png" if family == "flux" else "fox.webp")
+    resident = run(checkpoint, out, *flags)
+    for kind in ["model", "group"] + ["sequential"] * (device == "cuda"):
+        assert np.array_equal(run(checkpoint, out, *flags, "--offload", kind), resident), kind
+
+
+@pytest.mark.parametrize("family", ["flux", "wan"])
+def test_two_ranks_draw_what_one_does(family, request, tmp_path):
+    checkpoint = request.getfixturevalue(family)
+    suffix, flags = (".png", []) if family == "flux" else (".webp", ["--frames", "5"])
+    # diffusers divides by the number of accelerators, even for a mesh of CPUs.
+    (tmp_path / "rank.py").write_text(
+        "import sys, torch\nfrom scripts import generate\n"
+        "torch.accelerator.device_count = lambda: 1\nsys.exit(generate.main())\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    script = [tmp_path / "rank.py", checkpoint, PROMPT, "--out", tmp_path / f"two{suffix}", *SMALL, *flags]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [sys.executable, "-m", *torchrun, *script], env=env, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Wrote") == 1
+    one = run(checkpoint, tmp_path / f"one{suffix}", *flags)
+    assert np.abs(pixels(tmp_path / f"two{suffix}") - one).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--out", "fox.mp4"], "ending in one of .png"),
+        (["--frames", "5"], "does not take --frames"),
+        (["--negative-prompt", "blur"], "FLUX.1 would ignore it"),
+        (["--lora", "absent.safetensors"], "does not exist"),
+        (["--lora", "other.safetensors"], "has no weights for"),
+        (["--lora", "broken.safetensors"], "broken.safetensors"),
+        (["--offload", "sequential"], "needs a GPU"),
+        (["--lora-2", "other.safetensors"], "no transformer_2"),
+    ],
+)
+def test_a_mistake_is_one_message(flux, tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    save_file({"unet.down.lora_A.weight": torch.zeros(1, 1)}, "other.safetensors")
+    Path("broken.safetensors").write_text("no tensors")
+    assert generate.main([str(flux), PROMPT, "--out", "fox.png", *SMALL, *flags]) != 0
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.glob("fox.*"))
