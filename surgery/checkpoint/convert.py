@@ -74,6 +74,7 @@ class Conversion:
     def inputs(self) -> list[Path]:
         """Every file that the output depends on."""
         files = [file for source in self.sources.values() for file in source.weights.files]
+        files += [source.declared.file for source in self.sources.values() if source.declared]
         files += [part.config_file for part in self.checkpoint.transformers if part.config_file]
         return files + self.carried + ([self.checkpoint.path / MODEL_INDEX] if self.checkpoint.index else [])
 

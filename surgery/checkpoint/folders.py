@@ -1,7 +1,7 @@
 """Finds the transformers in a pipeline folder, a transformer folder or a single file."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ class Transformer:
     path: Path  # a folder or a file
     config: dict[str, Any] | None
     config_file: Path | None
+    beside_quantized: bool = False  # another expert is quantized, so this one need not be
 
     @property
     def repacked(self) -> bool:
@@ -104,6 +105,12 @@ def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findin
                 raise fault(
                     folder, None, f"{MODEL_INDEX} lists this folder, but it is missing.", DOWNLOAD_AGAIN
                 )
+    quantized = {
+        part.name for part in checkpoint.transformers if (part.config or {}).get("quantization_config")
+    }
+    checkpoint.transformers = [
+        replace(part, beside_quantized=bool(quantized - {part.name})) for part in checkpoint.transformers
+    ]
     if not checkpoint.transformers and findings.fault_count == before:
         raise fault(file, None, "The pipeline has no transformer.", "Give a Wan 2.x or FLUX.1 pipeline.")
 

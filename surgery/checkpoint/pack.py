@@ -42,7 +42,7 @@ def _layer_data(source: Source, layer: Layer) -> dict[str, Data]:
     weight_scales = np.array([linear.weight_scale for linear in linears], np.float32)
     data: dict[str, Data] = {
         "codes": ("U8", partial(_codes, linears, layer, source.layout.nibbles == "high")),
-        "block_scales": ("U8", partial(_block_scales, source, linears)),
+        "block_scales": ("U8", partial(_block_scales, source, layer)),
         "weight_scale_bits": _bits(weight_scales),
         "bias": _floats([source.dense[f"{segment.name}.bias"] for segment in layer.segments]),
     }
@@ -90,10 +90,14 @@ def _codes(linears: list[Packed], layer: Layer, high_first: bool) -> Iterator[np
             yield tiles.pad(rows, len(rows), padded)
 
 
-def _block_scales(source: Source, linears: list[Packed]) -> Iterator[np.ndarray]:
-    parts = []
-    for linear in linears:
-        assert linear.matrix is not None
-        scales = source.block_scales(linear.matrix)
-        parts += [scales[rows.start : rows.stop] for rows in linear.codes.rows]
-    yield tiles.swizzle(np.concatenate(parts) if len(parts) > 1 else parts[0])
+def _block_scales(source: Source, layer: Layer) -> Iterator[np.ndarray]:
+    """Tiles span segments, so rows that do not fill a tile wait for the next ones."""
+    waiting = np.empty((0, layer.in_features // tiles.BLOCK), np.uint8)
+    for segment in layer.segments:
+        for band in source.block_scales(segment.name):
+            rows = np.concatenate([waiting, band])
+            ready, waiting = np.split(rows, [len(rows) - len(rows) % tiles.TILE_ROWS])
+            if len(ready):
+                yield tiles.swizzle(ready)
+    if len(waiting):
+        yield tiles.swizzle(waiting)

@@ -1,6 +1,6 @@
 """Reads one quantized transformer and compares its config, its tensors and its architecture."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ import numpy as np
 from surgery.checkpoint import architecture, layout, naming, tiles, values
 from surgery.checkpoint.architecture import Architecture
 from surgery.checkpoint.declared import ALGORITHMS, Declared, Header, read_declared, read_metadata
-from surgery.checkpoint.documents import brief
-from surgery.checkpoint.findings import Findings, fault
-from surgery.checkpoint.folders import Transformer
+from surgery.checkpoint.documents import brief, read_json
+from surgery.checkpoint.findings import Findings, Severity, fault
+from surgery.checkpoint.folders import CONFIG, Transformer
 from surgery.checkpoint.ignore import matches
 from surgery.checkpoint.layout import Layout, Matrix
 from surgery.checkpoint.linears import MATCH_CONFIG, RECALIBRATE, Packed, Reader, Rows
@@ -59,36 +59,43 @@ class Source:
     ignored: set[str] = field(default_factory=set)
     orders: dict[Matrix, str] = field(default_factory=dict)
     amax: dict[str, np.ndarray] = field(default_factory=dict)  # Q, K and V, by attention module
-    repaired: dict[Matrix, int] = field(default_factory=dict)
+    repaired: dict[str, int] = field(default_factory=dict)  # NaN block scales, by module
 
-    def block_scales(self, matrix: Matrix) -> np.ndarray:
-        """Checked, row-major and without padding."""
+    def block_scales(self, name: str) -> Iterator[np.ndarray]:
+        """An NVFP4 linear's block scales, some rows at a time: checked, row-major and without padding."""
+        linear, repaired = self.packed[name], 0
+        matrix = linear.matrix
+        assert matrix is not None
         swizzled, blocks = self.orders.get(matrix) == "swizzled", matrix.columns // tiles.BLOCK
-        scales, count = values.read_block_scales(matrix.scales, swizzled, matrix.rows, blocks, self.repair)
-        if count:
-            self.repaired[matrix] = count
-        return scales
+        for rows in linear.codes.rows:
+            for band, count in values.block_scale_bands(matrix.scales, swizzled, rows, blocks, self.repair):
+                repaired += count
+                yield band
+        if repaired:
+            self.repaired[name] = repaired
 
     def report_repairs(self, findings: Findings) -> None:
-        for matrix, count in sorted(self.repaired.items(), key=lambda item: item[0].scales.name):
-            cause = f"--repair replaces its NaN block scales ({count:,}) by 448."
-            findings.add(
-                "warning", matrix.scales.file, matrix.scales.name, cause, "The source stays as it is."
-            )
+        for name, linear in self.packed.items():
+            if linear.matrix and name in self.repaired:
+                scales = linear.matrix.scales
+                cause = f"--repair replaces its NaN block scales ({self.repaired[name]:,}) by 448."
+                findings.add("warning", scales.file, scales.name, cause, "The source stays as it is.")
 
     def scan(self, findings: Findings, advance: Callable[[int], object]) -> None:
         """Reads every value that can be wrong. Any byte is a valid pair of NVFP4 codes."""
         parts = list(self.dense.values())
-        for linear in self.packed.values():
-            parts += [*(linear.low_rank or ()), *([] if linear.matrix else [linear.codes])]
+        for name, linear in self.packed.items():
+            parts += linear.low_rank or ()
+            if linear.matrix is None:
+                parts.append(linear.codes)
+                continue
+            with findings.collect():
+                for band in self.block_scales(name):
+                    advance(band.size * (1 + tiles.BLOCK // 2))
         for part in parts:
             with findings.collect():
                 for chunk in values.finite_chunks(part.tensor, part.rows):
                     advance(chunk.size)
-        for matrix in dict.fromkeys(linear.matrix for linear in self.packed.values() if linear.matrix):
-            with findings.collect():
-                self.block_scales(matrix)
-            advance(matrix.codes.nbytes + matrix.scales.nbytes)
         self.report_repairs(findings)
 
 
@@ -120,24 +127,30 @@ def read_source(transformer: Transformer, overrides: Overrides, findings: Findin
     _read_attention(source, reader, names)
     _report_unused(reader, recipe, names)
     if not any(reader.is_packed(names.place(model, name).name) for name in model.linears):
-        raise fault(
-            transformer.path, None, "No layer is quantized.", "`surgery quantize` calibrates a BF16 model."
-        )
+        severity: Severity = "warning" if transformer.beside_quantized else "fault"
+        remedy = "`surgery quantize` calibrates a BF16 model."
+        findings.add(severity, transformer.path, None, "No layer is quantized.", remedy)
+        source.layout = Layout("unquantized", None, None, ("every weight is a floating tensor",))
+        return source
+    _resolve_layout(source, overrides, file, findings)
+    _apply_ignore_list(source, findings)
+    _compare_declared(source, findings)
+    return source
 
+
+def _resolve_layout(source: Source, overrides: Overrides, file: Path, findings: Findings) -> None:
+    found, declared = source.layout, source.declared
     if matrices := list(dict.fromkeys(p.matrix for p in source.packed.values() if p.matrix)):
-        found = layout.resolve_nibbles(found, overrides.nibbles, weights.files[0], findings)
+        found = layout.resolve_nibbles(found, overrides.nibbles, source.weights.files[0], findings)
         source.layout, source.orders = layout.resolve_scales(found, matrices, overrides.scales, findings)
     else:
-        source.layout = Layout(found.name, None, None, (*found.evidence, "no layer is NVFP4"))
+        source.layout = Layout(found.name, None, None, (*found.evidence, "no NVFP4 layer was read"))
     if declared is None and found.name in ("ModelOpt", "unknown"):
         cause = "There is no quantization_config, so the quantized layers are inferred from the tensors."
         findings.add("warning", file, None, cause, "Restore the exported config if you have it.")
     if declared and declared.swap_nibbles and found.name == "SGLang" and not overrides.nibbles:
         cause = "swap_weight_nibbles is not followed: an early builder set it without swapping anything."
         findings.add("warning", declared.file, None, cause, "Pass --nibbles high if the output is static.")
-    _apply_ignore_list(source, findings)
-    _compare_declared(source, findings)
-    return source
 
 
 def _choose_recipe(config: dict[str, Any] | None, given: Recipe | None, file: Path) -> Recipe | None:
@@ -155,6 +168,8 @@ def _choose_recipe(config: dict[str, Any] | None, given: Recipe | None, file: Pa
 def _find_declared(config: dict[str, Any], file: Path, header: Header, weights: Weights) -> Declared | None:
     if config.get("quantization_config"):
         return read_declared(config["quantization_config"], file)
+    if file.name == CONFIG and (beside := file.with_name("hf_quant_config.json")).is_file():
+        return read_declared(read_json(beside), beside)
     entries = header.config or header.flat
     return read_declared(entries, weights.files[0]) if entries else None
 

@@ -8,6 +8,7 @@ from surgery.checkpoint import tiles
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, fault
 from surgery.checkpoint.tensors import ITEM_BYTES, Stored
 
+BAND_BYTES = 256 << 10
 E4M3_NAN = 0x7F
 E4M3_448 = 0x7E
 # The smallest bit pattern, sign aside, that is not a finite number.
@@ -41,14 +42,20 @@ def finite_chunks(tensor: Stored, rows: tuple[range, ...]) -> Iterator[np.ndarra
             yield data
 
 
-def read_block_scales(
-    tensor: Stored, swizzled: bool, rows: int, blocks: int, repair: bool
-) -> tuple[np.ndarray, int]:
-    """Row-major `[rows, blocks]`, and how many NaN bytes `repair` replaced by 448."""
-    scales = tensor.read().reshape(tensor.shape)
-    scales = (tiles.unswizzle(scales) if swizzled else scales)[:rows, :blocks]
-    if scales.max() < E4M3_NAN:
-        return scales, 0
+def block_scale_bands(
+    tensor: Stored, swizzled: bool, rows: range, blocks: int, repair: bool
+) -> Iterator[tuple[np.ndarray, int]]:
+    """`rows` as row-major pieces `[some rows, blocks]`, each with the count of NaN bytes replaced by 448."""
+    width = tensor.row_bytes
+    step = tiles.round_up(max(1, BAND_BYTES // width), tiles.TILE_ROWS)
+    for top in range(rows.start - rows.start % tiles.TILE_ROWS, rows.stop, step):
+        band = tensor.read(top * width, (top + step) * width).reshape(-1, width)
+        first = max(top, rows.start)
+        scales = (tiles.unswizzle(band) if swizzled else band)[first - top : rows.stop - top, :blocks]
+        yield (scales, 0) if scales.max() < E4M3_NAN else _repaired(tensor, scales, first, repair)
+
+
+def _repaired(tensor: Stored, scales: np.ndarray, first_row: int, repair: bool) -> tuple[np.ndarray, int]:
     nan = (scales & 0x7F) == E4M3_NAN
     negative = (scales > E4M3_NAN) & ~nan
     if negative.any():
@@ -58,8 +65,10 @@ def read_block_scales(
     else:
         return np.where(nan, np.uint8(E4M3_448), scales), int(nan.sum())
     row, block = (int(i) for i in np.unravel_index(np.argmax(bad), bad.shape))
-    cause = f"The block scale at index [{row}, {block}] is {kind} (byte 0x{scales[row, block]:02X})"
-    raise fault(tensor.file, tensor.name, f"{cause}; {bad.sum():,} of {bad.size:,} are.", remedy)
+    cause = (
+        f"The block scale at index [{first_row + row}, {block}] is {kind}: byte 0x{scales[row, block]:02X}."
+    )
+    raise fault(tensor.file, tensor.name, cause, remedy)
 
 
 def usable_scale(values: np.ndarray | np.float32) -> bool:

@@ -70,7 +70,7 @@ def _totals(summary: Summary) -> list[str]:
     linears = Counter(layer.format.upper() for layer in plan.layers for _ in layer.segments)
     merged = sum(len(layer.segments) > 1 for layer in plan.layers)
     fused, shared = (sum(len(site.fused) > least for site in plan.sites) for least in (0, 1))
-    formats = ", ".join(f"{count} {name}" for name, count in linears.items())
+    formats = ", ".join(f"{count} {name}" for name, count in linears.items()) or "none packed"
     sizes = ", ".join(f"{SIZE_NAMES[kind]} {_bytes(size)}" for kind, size in summary.sizes.items())
     attention = f"static E4M3 scales for {_count(len(plan.attention), 'module')}" if plan.attention else ""
     return [
