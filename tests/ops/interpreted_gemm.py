@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from surgery.ops import gemm, gemm_dispatch, gemm_triton
-from tests.ops import interpreter, test_gemm
+from tests.ops import interpreter, test_gemm, test_selftest
 
 seed = test_gemm.seed
 
@@ -14,7 +14,8 @@ def pretend(request, monkeypatch):
     if request.param == 89 and ("cublas" in request.node.name or "768" in request.node.name):
         pytest.skip("nothing that the other cases do not cover")
     interpreter.install(monkeypatch, request.param)
-    monkeypatch.setattr(gemm, "_gemm", gemm_dispatch.run)
+    if request.cls is not TestFaults:  # the self-test needs `linear` as its reference
+        monkeypatch.setattr(gemm, "_gemm", gemm_dispatch.run)
     monkeypatch.setattr(gemm_dispatch, "_plans", {})
     monkeypatch.setattr(gemm_triton, "OVERLAP", False)
     gemm_triton._function.cache_clear()
@@ -44,3 +45,4 @@ def backend(request):
 
 TestBackends = interpreter.without_gpu(test_gemm.TestBackends)
 TestKernel = interpreter.without_gpu(test_gemm.TestKernel)
+TestFaults = interpreter.without_gpu(test_selftest.TestFaults)

@@ -1,0 +1,80 @@
+"""Compiles every kernel for a GPU that need not be present."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from surgery.errors import KernelError, OptionError
+from surgery.ops import activation, attention_hopper, attention_inputs, expand, gemv, jit, norm, qk
+
+_CUDA_OPS = (norm, activation, qk, expand, gemv, attention_inputs, attention_hopper)
+# The shared memory that one block may use, in KB, by compute capability.
+SHARED_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+
+
+class Build(NamedTuple):
+    name: str
+    ptx: str
+    shared_bytes: int
+
+
+def capability_of(arch: str) -> int:
+    """Takes `sm_100a`, `sm_100` or `100`."""
+    for capability in SHARED_KB:
+        if arch.lower().removeprefix("sm_") in (str(capability), name_of(capability).removeprefix("sm_")):
+            return capability
+    raise OptionError(f"{arch!r} is not one of {', '.join(map(name_of, SHARED_KB))}.")
+
+
+def name_of(capability: int) -> str:
+    return f"sm_{capability}{'a' if capability >= 90 else ''}"
+
+
+def cuda_kernels() -> Iterator[jit.Kernel]:
+    for op in _CUDA_OPS:
+        yield from op.variants()
+
+
+def build_cuda(kernel: jit.Kernel, capability: int) -> Build:
+    return _fitted(
+        Build(repr(kernel), kernel.compile(name_of(capability)).ptx, kernel.shared_bytes), capability
+    )
+
+
+def jobs(capability: int) -> Iterator[Callable[[], list[Build]]]:
+    """One function per specialization. It raises `KernelError` if that does not compile, or does not fit."""
+    for kernel in cuda_kernels():
+        if kernel.supports(name_of(capability)):
+            yield functools.partial(lambda kernel: [build_cuda(kernel, capability)], kernel)
+    try:
+        from surgery.ops import attention_triton, gemm_triton
+    except ImportError as error:
+        raise KernelError(f"Triton is not available; it comes with torch's CUDA builds: {error}") from error
+    for variant in gemm_triton.variants(capability):
+        yield functools.partial(
+            _build_triton, lambda *options: [gemm_triton.compile_for(*options)], capability, *variant
+        )
+    for options in attention_triton.variants(capability):
+        yield functools.partial(_build_triton, attention_triton.compile_for, capability, *options)
+
+
+def _build_triton(compile_for: Callable[..., list[Any]], capability: int, *options: Any) -> list[Build]:
+    from surgery.ops.triton_launch import parameters
+
+    builds = []
+    for kernel in compile_for(capability, *options):
+        parameters(kernel)
+        builds.append(
+            _fitted(Build(f"{kernel.name}{options}", kernel.asm["ptx"], kernel.metadata.shared), capability)
+        )
+    return builds
+
+
+def _fitted(build: Build, capability: int) -> Build:
+    limit = SHARED_KB.get(capability, min(SHARED_KB.values()))
+    if build.shared_bytes > 1024 * limit:
+        raise KernelError(
+            f"{build.name} needs {build.shared_bytes / 1024:.0f} KB of shared memory; "
+            f"{name_of(capability)} has {limit} KB"
+        )
+    return build
