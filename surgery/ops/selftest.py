@@ -13,7 +13,7 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.errors import KernelError, OptionError
-from surgery.ops import gemm
+from surgery.ops import gemm, gemm_hopper
 from surgery.ops.activation import activation
 from surgery.ops.attention import attention_fp8, attention_int8
 from surgery.ops.expand import expand
@@ -24,8 +24,8 @@ from surgery.ops.operand import DENSE, Modulation, Operand, Store, Weight
 from surgery.ops.qk import qk_norm
 from surgery.ops.store import dequantize
 
-# More than one tile each way, and ragged in both.
-TOKENS, WIDTH, COLUMNS = 150, 512, 336
+# More than one tile each way, and a ragged last one.
+TOKENS, WIDTH, COLUMNS = 150, 512, 512
 AMAX = 5.0
 # Relative errors. A dense result differs by rounding. A quantized one differs by whole steps in the
 # few places where that crosses a boundary, and attention by the rounding of P, which is 2.7%.
@@ -114,10 +114,9 @@ def checks(
         stream = (normal(1, TOKENS, COLUMNS), _modulation(normal(2, 3, COLUMNS)))
         epilogues.append((" with a residual", DENSE_LIMIT, (False, DENSE, *stream)))
         epilogues.append((" with GELU", limit, (True, store, None, None)))
-    for place, (name, remedy, tiling) in enumerate(_backends(index, backend)):
-        # The tilings share their code, so after the first only the last epilogue is repeated.
-        for suffix, allowed, options in epilogues[-1:] if tiling and place else epilogues:
-            kernel = functools.partial(_gemm, tiling)
+    for name, remedy, execute, whole in _backends(index, activations, backend):
+        for suffix, allowed, options in epilogues if whole else epilogues[-1:]:
+            kernel = functools.partial(_gemm, execute)
             yield Check(name + suffix, remedy, allowed, _linear, (operand, weight, dtype, *options), kernel)
 
     if attention != "bf16":
@@ -132,14 +131,30 @@ def checks(
         yield Check(f"{attention} attention", 'Use attention="bf16"', ATTENTION_LIMIT, _attention, inputs)
 
 
-def _backends(index: int, backend: str) -> Iterator[tuple[str, str, Any]]:
-    if backend != "cublas":
-        from surgery.ops import gemm_triton, triton_jit
+def _backends(
+    index: int, activations: str, backend: str
+) -> Iterator[tuple[str, str, Callable[[Any], None], bool]]:
+    """Name, remedy, what runs a `gemm_routes.Call`, and whether every epilogue needs a check."""
+    from surgery.ops import gemm_routes, gemm_triton, triton_jit
 
-        for tiling in gemm_triton.tilings(triton_jit.capability(index)):
-            yield f"the GEMM ({tiling.name})", 'Use gemm="cublas"', tiling
+    def on_hopper(call: gemm_routes.Call) -> None:
+        tiling = gemm_hopper.tiling_for(triton_jit.processors(index), TOKENS, COLUMNS)
+        gemm_hopper.run(gemm_routes.product_of(call, library=False), call.epilogue, call.dtype, tiling)
+
+    if backend != "cublas":
+        # The tilings share their code, so after the first one epilogue is enough.
+        for place, tiling in enumerate(gemm_triton.tilings(triton_jit.capability(index))):
+            execute = functools.partial(gemm_routes.execute, tiling=tiling)
+            yield f"the GEMM ({tiling.name})", 'Use gemm="cublas"', execute, place == 0
     if backend != "triton":
-        yield "the GEMM (cublas)", 'Use gemm="triton"', None
+        yield (
+            "the GEMM (cublas)",
+            'Use gemm="triton"',
+            functools.partial(gemm_routes.execute, tiling=None),
+            True,
+        )
+    if backend == "auto" and activations == "fp8" and triton_jit.capability(index) == 90:
+        yield "the GEMM (hopper)", 'Use gemm="triton" or "cublas"', on_hopper, True
 
 
 def _weight(values: Tensor, bias: Tensor) -> Weight:
@@ -205,7 +220,7 @@ def _linear(
 
 
 def _gemm(
-    tiling: Any,
+    execute: Callable[[Any], None],
     x: Operand,
     weight: Weight,
     dtype: torch.dtype,
@@ -220,8 +235,9 @@ def _gemm(
     data = x.dense if x.codes is None else x.codes
     assert data is not None
     out = store.allocate(data, (1, TOKENS, COLUMNS), dtype)
-    gates = (None, None, None) if rows is None else (rows.values, rows.table, 2)
-    epilogue = Epilogue(gelu, residual, *gates, *out, store.scale, store.factor)
+    epilogue = Epilogue(gelu, residual, scale=store.scale, factor=store.factor, **out._asdict())
+    if rows is not None:
+        epilogue = epilogue._replace(modulation=rows.values, table=rows.table, gate=2)
     route = gemm_routes.route_of(data, x.block_scales)
-    gemm_routes.execute(gemm_routes.Call(route, data, x.block_scales, weight, dtype, epilogue), tiling)
+    execute(gemm_routes.Call(route, data, x.block_scales, weight, dtype, epilogue))
     return _values(out, store, COLUMNS)

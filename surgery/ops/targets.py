@@ -5,9 +5,19 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from surgery.errors import KernelError, OptionError
-from surgery.ops import activation, attention_hopper, attention_inputs, expand, gemv, jit, norm, qk
+from surgery.ops import (
+    activation,
+    attention_hopper,
+    attention_inputs,
+    expand,
+    gemm_hopper,
+    gemv,
+    jit,
+    norm,
+    qk,
+)
 
-_CUDA_OPS = (norm, activation, qk, expand, gemv, attention_inputs, attention_hopper)
+_CUDA_OPS = (norm, activation, qk, expand, gemv, gemm_hopper, attention_inputs, attention_hopper)
 # The shared memory that one block may use, in KB, by compute capability.
 SHARED_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 

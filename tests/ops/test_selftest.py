@@ -10,6 +10,7 @@ from surgery import formats
 from surgery.errors import KernelError
 from surgery.ops import selftest
 
+pytest.importorskip("triton")
 MODES = ["nvfp4", "fp8", "bf16"]
 
 
