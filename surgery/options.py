@@ -47,8 +47,8 @@ class Options:
         options = dataclasses.replace(self, **{name: _check(name, value) for name, value in changes.items()})
         if options.weights == "expanded" and options.activations not in ("auto", "fp8"):
             raise OptionError(
-                f"weights='expanded' keeps the weights of 'fp8' mode, which activations={options.activations!r} "
-                "never reads. Choose activations='fp8' or weights='packed'."
+                f"weights='expanded' serves only 'fp8' mode, not activations={options.activations!r}. "
+                "Choose activations='fp8' or weights='packed'."
             )
         return options
 

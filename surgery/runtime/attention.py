@@ -11,7 +11,7 @@ from surgery.ops.attention import attention_fp8, attention_int8
 from surgery.ops.operand import DENSE, Operand, Store
 from surgery.ops.qk import qk_norm, qk_reference
 from surgery.runtime import ulysses
-from surgery.runtime.hooks import Parts, is_watched
+from surgery.runtime.hooks import Parts, diffusers_hooks, is_watched
 from surgery.runtime.producers import dense, emit
 from surgery.runtime.projections import Group
 from surgery.runtime.state import Runtime
@@ -64,7 +64,7 @@ class FusedAttention(nn.Module):
     """
 
     _supports_qkv_fusion = False  # they are merged already, and unfusing would delete the weights
-    _default_processor_cls: type
+    _default_processor_cls: Any
 
     processor: Any
     runtime: Runtime
@@ -100,10 +100,8 @@ class FusedAttention(nn.Module):
         """The kind of attention for `keys` keys on this rank."""
         if self.kind == "bf16" or mask is not None:
             return "bf16"
-        if hasattr(self, "_diffusers_hook"):  # skipping attention scores works by intercepting SDPA
-            hooks = self._diffusers_hook.hooks.values()  # type: ignore[union-attr]
-            if any(isinstance(hook, AttentionProcessorSkipHook) for hook in hooks):
-                return "bf16"
+        if any(isinstance(hook, AttentionProcessorSkipHook) for hook in diffusers_hooks(self).values()):
+            return "bf16"  # that hook works by intercepting PyTorch's attention
         return "bf16" if query.is_cuda and keys * ulysses.ranks(parallel) < self.min_tokens else self.kind
 
     def qk_scales(self, kind: str) -> Tensor | None:

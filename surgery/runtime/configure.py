@@ -14,6 +14,7 @@ from surgery.ops.expand import expand
 from surgery.options import Options
 from surgery.runtime import graphs
 from surgery.runtime.attention import FusedAttention
+from surgery.runtime.hooks import diffusers_hooks
 from surgery.runtime.linear import PackedLinear
 from surgery.runtime.sites import FusedBlock
 from surgery.runtime.state import execution_device, prepare, resolve, runtime_of
@@ -47,7 +48,7 @@ def check_options(plan: Plan, options: Options, device: torch.device, dtype: tor
     mode = resolve(device, dtype, options.activations)
     if options.weights == "expanded" and device.type == "cuda" and mode != "fp8":
         raise OptionError(
-            f"weights='expanded' keeps the weights of 'fp8' mode, and this GPU runs {mode!r}. Choose weights='packed'."
+            f"weights='expanded' serves only 'fp8' mode, and this GPU runs {mode!r}. Choose weights='packed'."
         )
     if options.attention == "fp8" and not plan.attention:
         raise OptionError(
@@ -120,6 +121,6 @@ def _hold_expansion(linear: PackedLinear, wanted: bool) -> None:
 def _is_offloaded(model: nn.Module) -> bool:
     return any(
         getattr(getattr(module, "_hf_hook", None), "offload", False)
-        or "group_offloading" in getattr(getattr(module, "_diffusers_hook", None), "hooks", ())
+        or "group_offloading" in diffusers_hooks(module)
         for module in model.modules()
     )

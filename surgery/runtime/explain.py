@@ -178,7 +178,7 @@ class _Report:
 
     def attention(self, block: str, module: Any) -> str:
         if module.needs_processor():
-            return f"{type(module.processor).__name__}: it is not the default processor, or hooks wait for its calls"
+            return f"{type(module.processor).__name__}: another processor, or hooks inside attention"
         if module.kind == "bf16":
             asked = self.options.attention != "bf16"
             why = f": {exemption(self.options, block, block in self.ignored, module)}" if asked else ""

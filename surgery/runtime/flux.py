@@ -72,12 +72,12 @@ class AdaLayerNormZeroSingle(_AdaLayerNorm, normalization.AdaLayerNormZeroSingle
 
 
 class FluxAttention(FusedAttention, stock.FluxAttention):
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         hidden_states: Any,
         encoder_hidden_states: Any = None,
         attention_mask: Tensor | None = None,
-        image_rotary_emb: Rope | None = None,
+        image_rotary_emb: Any = None,
         store: Store = DENSE,
         context_store: Store = DENSE,
         **kwargs: Any,
@@ -277,7 +277,7 @@ def _join(text: Tensor, image: Tensor) -> Tensor:
     return torch.cat([text, image], 1)
 
 
-BLOCKS = {
+BLOCKS: dict[type, Any] = {
     stock.FluxTransformerBlock: FluxTransformerBlock,
     stock.FluxSingleTransformerBlock: FluxSingleTransformerBlock,
 }

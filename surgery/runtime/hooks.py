@@ -6,7 +6,7 @@ and outputs, so the module around it takes the stock route.
 """
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -38,13 +38,17 @@ def is_watched(module: nn.Module) -> bool:
             return True
     if "forward" not in module.__dict__ or _has_own_forward(module):
         return False
-    names = module._diffusers_hook.hooks if hasattr(module, "_diffusers_hook") else ()  # type: ignore[union-attr]
+    names = diffusers_hooks(module)
     if hasattr(module, "_hf_hook"):
         if type(module._hf_hook).__name__ not in ("AlignDevicesHook", "CpuOffload"):
             return True
     elif not names:
         return True
     return any(name not in _OFFLOAD_HOOKS for name in names)
+
+
+def diffusers_hooks(module: Any) -> dict[str, Any]:
+    return module._diffusers_hook.hooks if "_diffusers_hook" in module.__dict__ else {}
 
 
 def _has_own_forward(module: nn.Module) -> bool:

@@ -56,8 +56,8 @@ class _Facade(nn.Linear):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.runtime.loaded:  # FLUX's LoRA loader looks up every target's weight here
-            dtype, device = self._placement()
-            nan = torch.full((), torch.nan, dtype=dtype, device=device)
+            # On the CPU, or offloading would expand it on the way there.
+            nan = torch.full((), torch.nan, dtype=self._placement()[0], device="cpu")
             destination[prefix + "weight"] = nan.expand(self.out_features, self.in_features)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -73,6 +73,12 @@ class PackedLinear(_Facade):
     Called with a tensor `[..., K]`, it acts as `nn.Linear` does. A fused block calls it with an
     `Operand` and an `Epilogue`, and gets an `Operand`.
     """
+
+    codes: Tensor
+    weight_scale_bits: Tensor
+    smoothing_bits: Tensor
+    low_rank_down: Tensor
+    low_rank_up: Tensor
 
     def __init__(self, layer: Layer, runtime: Runtime, dtype: torch.dtype, *, modulates: bool) -> None:
         super().__init__(layer.in_features, layer.out_features)
@@ -162,9 +168,10 @@ class PackedLinear(_Facade):
             x = self.quantize(dense(x))
         if options.fuse and not self.layer.rank:
             gelu, store, residual, modulation, gate = epilogue
+            fused = self.fuses_gelu or not gelu
             return gemm.linear(
                 x, weight, self.dtype, backend=options.gemm, gelu=gelu, store=store,
-                fuse_epilogue=self.fuses_gelu or not gelu, residual=residual, modulation=modulation, gate=gate,
+                fuse_epilogue=fused, residual=residual, modulation=modulation, gate=gate,
             )  # fmt: skip
         y = dense(gemm.linear(x, weight, self.dtype, backend=options.gemm))
         if self.layer.rank:
@@ -227,12 +234,6 @@ class PackedLinear(_Facade):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.layer.format}"
 
-    codes: Tensor
-    weight_scale_bits: Tensor
-    smoothing_bits: Tensor
-    low_rank_down: Tensor
-    low_rank_up: Tensor
-
 
 class Port(_Facade):
     """Stands where `to_q`, `to_k` or `to_v` stood, so that LoRAs and foreign processors find it."""
@@ -249,12 +250,12 @@ class Port(_Facade):
         return self.merged(x, segment=self.index) if product is None else product
 
     @property
-    def bias(self) -> Tensor | None:
+    def bias(self) -> Any:
         bias = self.merged.bias
         return None if bias is None else bias.detach().split(self.out_features)[self.index]
 
     @bias.setter
-    def bias(self, value: Tensor | None) -> None:
+    def bias(self, value: Any) -> None:
         """PEFT hands a layer its own bias back on unloading."""
 
     def decode(self) -> Tensor:

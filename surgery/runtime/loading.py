@@ -1,4 +1,4 @@
-"""`load_transformer` and `load_pipeline`: find a checkpoint, convert it if need be, and let diffusers load it."""
+"""Finds a checkpoint, converts it if need be, and lets diffusers load it."""
 
 import os
 from pathlib import Path
@@ -47,7 +47,7 @@ def load_transformer(
             `attention_min_tokens`, `attention_exempt`, `gemm` ("auto", "cublas", "triton"), `fuse`,
             `share_quantization`, `mlp_gelu` ("full", "single", "dual", "1", "0"), `weights` ("packed",
             "expanded") and `cuda_graph`. For the Hub: `revision`, `token`, `cache_dir`,
-            `local_files_only`. For a single file: `config`, `nibbles`, `scales`, as `surgery convert` has them.
+            `local_files_only`. For a single file: `config`, `nibbles`, `scales`.
 
     Raises:
         OptionError: A bad value, or a mode that this device or checkpoint cannot serve.
@@ -56,7 +56,9 @@ def load_transformer(
     fetching, reading = _take(options, _HUB_ARGUMENTS), _take(options, _SOURCE_ARGUMENTS)
     chosen = Options.at_load(**options)
     target = _check_device(device, dtype, chosen)
-    found = hub.resolve(source, subfolder=subfolder, transformers_only=True, **fetching)
+    found = hub.resolve(
+        source, subfolder=subfolder, transformers_only=True, without=TRANSFORMERS[1:], **fetching
+    )
     path = found.path / TRANSFORMERS[0] if (found.path / _INDEX).is_file() else found.path
     folder = ensure_converted(path, repo_id=found.repo_id, revision=found.revision, **reading)
     return _load(folder, target, dtype, chosen)

@@ -70,7 +70,7 @@ class SurgeryQuantizer(DiffusersQuantizer):
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
         if missing_keys:  # diffusers would only warn, and leave them on the meta device
             raise CheckpointError(
-                f"The checkpoint lacks {len(missing_keys)} tensor(s) of this model, first {min(missing_keys)!r}. "
+                f"The checkpoint lacks {len(missing_keys)} tensor(s), first {min(missing_keys)!r}. "
                 "Load it with the class and the settings in its config.json."
             )
         return missing_keys
@@ -90,8 +90,8 @@ class SurgeryQuantizer(DiffusersQuantizer):
             raise OptionError("A re-packed checkpoint is always safetensors: drop safe_serialization=False.")
         if any(".base_layer." in key or "_ip." in key for key in state_dict):
             raise OptionError(
-                "A re-packed checkpoint holds no adapters. Call unload_lora_weights() and unload_ip_adapter() "
-                "before save_pretrained(), and save a LoRA with save_lora_adapter()."
+                "A re-packed checkpoint holds no adapters. Call unload_lora_weights() and "
+                "unload_ip_adapter() before save_pretrained(), and save a LoRA with save_lora_adapter()."
             )
         derived = {
             f"{name}.{tensor}"

@@ -23,7 +23,7 @@ TEXT_TOKENS = 512  # in image-to-video, whatever precedes them in the context is
 class FP32LayerNorm(normalization.FP32LayerNorm):
     """`norm2`. Given a store, it first adds the gated branch, and returns the sum and its norm."""
 
-    def forward(self, x: Tensor, store: Store | None = None, fuse: bool = True, **gated: Any) -> Any:
+    def forward(self, x: Tensor, store: Store | None = None, fuse: bool = True, **gated: Any) -> Any:  # type: ignore[override]
         if store is None:
             return super().forward(x)
         return norm(fuse, x, store, self.eps, weight=self.weight, bias=self.bias, **gated)
@@ -155,4 +155,4 @@ class WanTransformerBlock(FusedBlock, stock.WanTransformerBlock):
         return feed_forward(fuse, self.ffn, h, self.store("ffn_hidden", mode), x, rows, FFN_GATE)
 
 
-BLOCKS = {stock.WanTransformerBlock: WanTransformerBlock}
+BLOCKS: dict[type, Any] = {stock.WanTransformerBlock: WanTransformerBlock}
