@@ -134,7 +134,7 @@ def offload(pipe: Any, kind: str, device: torch.device) -> None:
             raise OptionError("--offload sequential needs a GPU.")
         pipe.enable_sequential_cpu_offload(device=device)
     else:
-        # The VAE is small, and Wan's runs its layers in an order that prefetching cannot follow.
+        # The VAE is small enough to stay on the device.
         stream = device.type == "cuda"
         pipe.enable_group_offload(device, offload_type="leaf_level", use_stream=stream, exclude_modules="vae")
 

@@ -1,6 +1,5 @@
 """Fixtures for the whole suite. Nothing here imports ModelOpt until an export has to be made."""
 
-import functools
 import importlib.util
 import os
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT / "tests" / "data"
@@ -56,12 +56,14 @@ def export(request, tmp_path_factory):
     """`export(name)` is the folder of a real ModelOpt export. Copy it before changing it.
 
     The folders in $SURGERY_TEST_CHECKPOINTS are searched first, then tests/data/exports.
-    Any other export is made once per run by tests/support/exports.py.
+    The others are made together, once per run, by tests/support/exports.py.
     """
     listed = os.environ.get("SURGERY_TEST_CHECKPOINTS", "").split(os.pathsep)
     folders = [Path(folder).resolve() for folder in listed if folder] + [DATA / "exports"]
+    # Under xdist, the workers' folders have this run's folder as their parent.
+    base = tmp_path_factory.getbasetemp()
+    made = (base.parent if hasattr(request.config, "workerinput") else base) / "modelopt-exports"
 
-    @functools.cache
     def find(name):
         for folder in folders:
             if (folder / name).is_dir():
@@ -71,12 +73,13 @@ def export(request, tmp_path_factory):
             if request.config.stash[RUNNING].get_closest_marker("gpu"):
                 pytest.skip(reason)
             pytest.fail(reason)
-        # Its own process, because it patches ModelOpt and sets torch's thread count.
-        out = tmp_path_factory.mktemp("export")
-        command = [sys.executable, "-m", "tests.support.exports", str(out), name]
-        made = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-        if made.returncode:
-            pytest.fail(f"ModelOpt could not make {name}:\n{made.stderr}")
-        return out / name
+        with FileLock(made.with_suffix(".lock")):
+            if not (made / name).is_dir():
+                # Its own process, because it patches ModelOpt. One start serves them all.
+                command = [sys.executable, "-m", "tests.support.exports", made, "--unless-in", *folders]
+                done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+                if not (made / name).is_dir():
+                    pytest.fail(f"tests/support/exports.py did not make {name}:\n{done.stderr}")
+        return made / name
 
     return find

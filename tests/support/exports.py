@@ -21,6 +21,7 @@ import copy
 import dataclasses
 import json
 import re
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -171,15 +172,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path, metavar="OUT")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(SPECS)}")
+    parser.add_argument(
+        "--unless-in", nargs="*", type=Path, default=[], metavar="FOLDER", help="skip what these have"
+    )
     args = parser.parse_args()
     if unknown := set(args.names) - set(SPECS):
         parser.error(f"no such export: {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)  # so that sums do not depend on the core count
     allow_cpu()
     for name in args.names or SPECS:
-        target = args.out.resolve() / name
-        target.mkdir(parents=True)
-        make(SPECS[name], target)
+        if any((folder / name).is_dir() for folder in (args.out, *args.unless_in)):
+            continue
+        args.out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=args.out.resolve()) as work:
+            make(SPECS[name], Path(work, name))
+            Path(work, name).rename(args.out / name)
 
 
 if __name__ == "__main__":
