@@ -27,8 +27,8 @@ DEFAULTS = {
     "weights": "packed",
     "cuda_graph": False,
 }
-# NVFP4 weights are each off by 10%, and a block passes through several. A wrong kernel gives about 100%.
-MAX_BLOCK_ERROR = 0.35
+# Rounding to FP8 and BF16 adds up to about 0.1 at full depth.
+MAX_BLOCK_ERROR = 0.2
 MIN_COSINE_SAME_WEIGHTS = 0.995
 
 
@@ -84,7 +84,10 @@ class Family:
 
     @functools.cached_property
     def stock(self) -> Any:
-        return models.build(self.architecture, self.device)
+        """With the checkpoint's weights in BF16, so that their rounding does not hide a kernel's error."""
+        model = models.build(self.architecture, self.device)
+        synthetic.round_weights(model, self.architecture)
+        return model
 
     @functools.cached_property
     def ours(self) -> Any:

@@ -43,24 +43,28 @@ def export(
 ) -> Path:
     """Max-calibrates a stock `model` on one small step and writes it quantized; `model` is unchanged."""
     amax = _calibrate(model, architecture)
-    linears = _linears(model, architecture)
-    largest: dict[str, Tensor] = {}
-    for name, linear in linears.items():
-        own = linear.weight.abs().max().float()
-        largest[_scale_group(name)] = torch.maximum(own, largest.get(_scale_group(name), own))
+    scales = _weight_scales(model, architecture)
 
     def tensors() -> Named:
         for key, tensor in model.state_dict().items():
             name = key.removesuffix(".weight")
-            if name not in linears:
+            if name not in scales:
                 yield key, tensor
                 continue
-            scale = largest[_scale_group(name)] / NVFP4_RANGE
+            scale = scales[name]
             yield from _packed(name, *formats.quantize_nvfp4(tensor, scale), scale, amax[name].float())
         if attention:
             yield from ((key, amax[key]) for key in _attention_keys(model, architecture))
 
     return _write(model, architecture, out, tensors(), attention, shard_bytes)
+
+
+def round_weights(model: nn.Module, architecture: Architecture) -> None:
+    """Gives a stock `model` the weights that its export decodes to."""
+    for name, scale in _weight_scales(model, architecture).items():
+        weight = model.get_parameter(f"{name}.weight")
+        codes, block_scales = formats.quantize_nvfp4(weight, scale)
+        weight.copy_(formats.decode_nvfp4(codes, formats.swizzle(block_scales)) * scale)
 
 
 def export_quickly(
@@ -111,6 +115,15 @@ def _linears(model: nn.Module, architecture: Architecture) -> dict[str, nn.Linea
 def _attention_keys(model: nn.Module, architecture: Architecture) -> list[str]:
     names = [n for n, m in model.named_modules() if hasattr(m, "processor") and architecture.quantizes(n)]
     return [f"{name}.{part}_bmm_quantizer._amax" for name in names for part in "qkv"]
+
+
+def _weight_scales(model: nn.Module, architecture: Architecture) -> dict[str, Tensor]:
+    linears = _linears(model, architecture)
+    largest: dict[str, Tensor] = {}
+    for name, linear in linears.items():
+        own = linear.weight.abs().max().float()
+        largest[_scale_group(name)] = torch.maximum(own, largest.get(_scale_group(name), own))
+    return {name: largest[_scale_group(name)] / NVFP4_RANGE for name in linears}
 
 
 def _scale_group(name: str) -> str:

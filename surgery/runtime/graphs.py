@@ -6,6 +6,7 @@ still the one that was captured (`_Snapshot`), and any change starts the capture
 
 import copy
 import gc
+import re
 import threading
 import types
 import weakref
@@ -28,7 +29,8 @@ MAX_GRAPHS = 8
 _ATTRIBUTE = "_graphed_forward"
 _LORA_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
 _PROCESSOR_SWITCHES = ("_attention_backend", "_parallel_config", "scale")
-_HOOKS = {"offload": "offloading", "cache": "a step cache", "broadcast": "a step cache", "cp_": "parallelism"}
+# Words in the names of diffusers' hooks.
+_HOOKS = {"offloading": "offload", "a step cache": "cache|fbc_|broadcast", "context parallelism": "^cp_"}
 
 
 def enable(model: nn.Module) -> None:
@@ -43,9 +45,9 @@ def enable(model: nn.Module) -> None:
 
 def disable(model: nn.Module) -> None:
     """Goes back to launching kernels one by one, and frees the graphs' memory."""
-    graphed = vars(model).get(_ATTRIBUTE)
-    if graphed is None:
+    if _ATTRIBUTE not in vars(model):
         return
+    graphed = vars(model)[_ATTRIBUTE]
     graphed.enabled = False
     graphed.captures.clear()
     # A hook that was added later holds on to the wrapper, which then stays and passes calls on.
@@ -73,7 +75,9 @@ def _find_obstacle(model: nn.Module) -> str | None:
         if "_hf_hook" in vars(module):
             return f"offloading or a device map (accelerate's hook {where})"
         for hook in getattr(vars(module).get("_diffusers_hook"), "hooks", ()):
-            kind = next((kind for word, kind in _HOOKS.items() if word in hook), "a diffusers hook")
+            kind = next(
+                (kind for kind, words in _HOOKS.items() if re.search(words, hook)), "a diffusers hook"
+            )
             return f"{kind} ({hook} {where})"
         if name and (module._forward_hooks or module._forward_pre_hooks):
             return f"a forward hook ({where})"
@@ -92,12 +96,13 @@ class _Snapshot:
     """All that a capture bakes in: the module tree, tensor addresses, LoRA's and attention's switches.
 
     Walking the modules takes milliseconds, so the walk is done once and leaves flat lists of
-    dictionaries and keys, which `holds` reads without a Python loop. No tensor is kept alive.
+    dictionaries and keys, which `holds` reads without a Python loop. No weight is kept alive.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.sized: list[dict] = []
         self.hooks: list[dict] = []
+        self.scalars: list[Tensor] = []
         self.tensors: tuple[list[dict], list[str]] = ([], [])
         self.settings: tuple[list[dict], list[str]] = ([], [])
         for module in model.modules():
@@ -112,11 +117,15 @@ class _Snapshot:
             self._watch(state, *state.keys() & {"forward", "_compiled_call_impl", "processor"})
             if "_active_adapter" in state:
                 self._watch(state, "scaling", *_LORA_SWITCHES)
-                self._watch(scaling := state.get("scaling", {}), *scaling)
+                if isinstance(scaling := state.get("scaling"), dict):
+                    self._watch(scaling, *scaling)
+                    # Hot swapping makes these tensors. A kernel gets one that is on the CPU as a constant.
+                    self.scalars += (s for s in scaling.values() if isinstance(s, Tensor) and s.is_cpu)
             if hasattr(module, "processor"):
                 self._watch(vars(module.processor), *_PROCESSOR_SWITCHES)
         self.sizes = list(map(len, self.sized))
         self.addresses = self._addresses()
+        self.constants = list(map(float, self.scalars))
         self.values = [copy.copy(v) if isinstance(v, list) else v for v in map(dict.get, *self.settings)]
 
     def _watch(self, owner: dict, *keys: str) -> None:
@@ -135,12 +144,13 @@ class _Snapshot:
                 and list(map(len, self.sized)) == self.sizes
                 and list(map(dict.get, *self.settings)) == self.values
                 and self._addresses() == self.addresses
+                and list(map(float, self.scalars)) == self.constants
             )
         except TypeError:  # a tensor has become something else
             return False
 
 
-def _describe(value: Any, tensors: list[Tensor]) -> Hashable:
+def _describe(value: Any, tensors: list[Tensor]) -> tuple:
     """The part of an argument that a capture bakes in. Its tensors are appended to `tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value)
@@ -166,6 +176,11 @@ def _substitute(value: Any, tensors: Iterator[Tensor]) -> Any:
     if isinstance(value, dict):
         return {key: _substitute(item, tensors) for key, item in value.items()}
     return value
+
+
+def _can_capture(device: torch.device) -> bool:
+    """Inside the caller's own capture, the step simply becomes a part of that graph."""
+    return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
 
 
 def _global_switches() -> Hashable:
@@ -290,7 +305,7 @@ class _GraphedForward:
                 _refuse_obstacles(self.model)
                 captures.watch(self.model)
             device = next(self.model.parameters()).device
-            if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            if not _can_capture(device):
                 return self._run(args, kwargs)
             with torch.cuda.device(device), torch.no_grad():
                 # The next step overwrites the graph's output, and guidance needs two at once.

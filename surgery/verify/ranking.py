@@ -73,7 +73,7 @@ def rank_layers(model: Any, reference: Any, inputs: dict[str, Tensor]) -> Rankin
             reference.get_submodule(name),
             model.get_submodule(owners[name]),
         )
-        found = []
+        found: list[Any] = []
 
         def substitute(_: nn.Module, inputs: tuple[Tensor], y: Tensor) -> Tensor:
             quantized = ours(inputs[0])

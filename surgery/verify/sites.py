@@ -25,6 +25,7 @@ from surgery.runtime.attention import RMSNorm
 from surgery.runtime.configure import configure
 from surgery.runtime.hooks import operand_aware
 from surgery.runtime.linear import PackedLinear
+from surgery.runtime.producers import dense
 from surgery.runtime.sites import FusedBlock
 from surgery.runtime.state import runtime_of
 from surgery.verify.measures import clipped_share, cosine, relative_error
@@ -138,9 +139,9 @@ class _BlockCheck:
         self.found.setdefault(site, []).append(result)
 
     def _consumer(self, site: str, linear: nn.Module, args: tuple) -> tuple | None:
-        x = args[0]
+        x: Any = args[0]
         if not self.fused:
-            self.record[linear] = x.dense if isinstance(x, Operand) else x
+            self.record[linear] = dense(x) if isinstance(x, Operand) else x
             return None
         unfused = self.record[linear]
         if not isinstance(linear, PackedLinear) or not isinstance(x, Operand):
@@ -148,10 +149,10 @@ class _BlockCheck:
             return unfused, *args[1:]
         store = linear.input_store(self.activations)
         if x.codes is None or not linear.reads_codes:
-            assert x.dense is not None
-            x = linear.quantize(x.dense)
-        values = (dequantize(operand, store, linear.in_features) for operand in (x, linear.quantize(unfused)))
-        self._note(site, store.format or "dense", *values, clipped_share(linear, unfused, self.activations))
+            x = linear.quantize(dense(x))
+        found, expected = (dequantize(y, store, linear.in_features) for y in (x, linear.quantize(unfused)))
+        clipped = clipped_share(linear, unfused, self.activations)
+        self._note(site, store.format or "dense", found, expected, clipped)
         return Operand(unfused), *args[1:]
 
     def _modulation(self, site: str, linear: nn.Module, args: tuple, rows: Tensor) -> Tensor | None:

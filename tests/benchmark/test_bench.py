@@ -1,0 +1,121 @@
+"""The benchmark on toy models. No time is asserted, only that each section measures and checks."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from scripts.benchmark import breakdown, models, report, steps
+from scripts.benchmark.family import Family, Settings
+from scripts.benchmark.results import Results
+from scripts.benchmark.targets import targets
+from surgery.runtime import wan
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def bench(*arguments):
+    command = [sys.executable, str(ROOT / "scripts" / "bench.py"), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+def test_every_section_measures_and_reports(tmp_path):
+    saved, chart = tmp_path / "bench.json", tmp_path / "steps.png"
+    cases = (
+        "--cases",
+        "flux_2048",
+        "wan_32760",
+        "--rows",
+        "bf16_eager",
+        "bf16_compiled",
+        "default",
+        "int8_graph",
+    )
+    done = bench("--tiny", "--device", "cpu", "--no-warm", "--json", saved, "--top", *cases)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = Results()
+    results.read(saved)
+    assert {section for section, _, _ in results.records} >= {*report.LISTS, "steps", "ladder", "profile"}
+    assert 0 < results.value("steps", "wan_32760", "default", "block_error") < 0.1
+    assert "Top kernels" in done.stdout and "which these are not" in done.stdout
+    report.chart(results, chart)
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture
+def family(tmp_path):
+    settings = Settings(
+        torch.device("cpu"), tmp_path, ("wan_1560",), ("default", "graph", "fp8_graph"), tiny=True
+    )
+    family = Family("wan", settings, Results(tmp_path / "bench.json"))
+    family.prepare()
+    with torch.no_grad():
+        yield family
+
+
+def test_a_wrong_output_is_a_failure_and_no_figure(family, monkeypatch):
+    monkeypatch.setattr(wan, "feed_forward", lambda fuse, mlp, x, store, residual, *rest: residual)
+    steps.steps(family)
+    record = family.results.records["steps", "wan_1560", "default"]
+    assert "wrong output" in record["error"] and family.results.value("steps", "wan_1560", "default") is None
+    assert "| ours | failed |" in report.markdown(family.results)
+
+
+def test_a_row_that_raises_loses_no_other(family, monkeypatch):
+    monkeypatch.setitem(steps.OURS, "graph", {"attention": "int2"})
+    steps.steps(family)
+    saved = {record["row"]: record for record in json.loads(family.results.path.read_text())["records"]}
+    assert "int2" in saved["graph"]["error"] and saved["default"]["ms"] > 0 and saved["fp8_graph"]["ms"] > 0
+
+
+def test_targets_take_the_peers_faster_timing():
+    results = Results()
+    for row, ms in (
+        ("torchao_fp8", 112.0),
+        ("torchao_fp8_again", 105.0),
+        ("default", 100.0),
+        ("int8_graph", 80.0),
+    ):
+        results.add(("steps", "flux_1024", row), {"ms": ms})
+    results.add(("steps", "flux_1024", "fp8_graph"), {"ms": 1.0, "error": "wrong output"})
+    measured = {t.name: (t.value, t.verdict) for t in targets(results) if t.value is not None}
+    assert measured == {
+        "flux_1024: default / torchao_fp8": (1.05, "MISSED"),
+        "flux_1024: 8-bit + graph / torchao_fp8": (105 / 80, "met"),
+    }
+
+
+@pytest.mark.parametrize("name", ["flux_512", "wan_1560"])
+def test_the_floors_count_the_stock_models_operations(name):
+    case = models.CASES[name]
+    architecture = {"flux": models.flux(3), "wan": models.wan(3, edge=1)}[case.family]
+    model = models.build(architecture, "meta")
+    with FlopCounterMode(display=False) as counter:
+        model(**models.step_inputs(model, case))
+    work = breakdown.work(model.config, architecture, case, eight_bit=False)
+    operations = sum(amount for (_, unit), amount in work.items() if unit != "bytes")
+    assert 0.98 < operations / counter.get_total_flops() <= 1  # the rest is outside the blocks
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        ("attention_statistics", "attention inputs"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
+        ("nvjet_sm90_tst_128x256_64x4_2x1_v_bz_coopA_bias_TNT", "gemm"),
+        ("gemv", "gemv"),
+        ("norm_rows", "norm"),
+        ("void at::native::vectorized_elementwise_kernel<4>", "other"),
+    ],
+)
+def test_kernel_classes(kernel, expected):
+    assert breakdown.classify(kernel) == expected

@@ -1,0 +1,92 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from surgery.cli import main
+from surgery.runtime import attention
+from tests.runtime.models import FLUX, WAN, family_of, inputs_of, load, pipeline, prompt
+
+
+@pytest.fixture
+def verify(capsys):
+    def run(*arguments):
+        status = main(["verify", "--device", "cpu", *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_both_experts_as_json(export, verify):
+    status, out, _ = verify(export("wan22_nvfp4"), "--json", "--activations", "nvfp4", "--tokens", 16)
+    report = json.loads(out)
+    assert status == 0 and report["ok"]
+    assert [found["name"] for found in report["transformers"]] == ["transformer", "transformer_2"]
+    site = next(site for site in report["transformers"][1]["sites"] if site["format"] == "nvfp4")
+    assert site["ok"] and site["equal"] >= 0.995 and 0 <= site["clipped"] < 1
+
+
+def test_a_fault_gives_status_1_and_names_the_site(export, verify, monkeypatch):
+    sound = attention.qk_norm
+    monkeypatch.setattr(attention, "qk_norm", lambda *args, **kwargs: sound(*args, **kwargs) * torch.nan)
+    status, out, _ = verify(export(WAN), "--tokens", 16)
+    assert status == 1 and "blocks.1  attn1.norm_q" in out and "DO NOT agree" in out and "NOT finite" in out
+    status, out, _ = verify(export(WAN), "--tokens", 16, "--json")
+    assert status == 1 and json.loads(out)["transformers"][0]["cosine"] is None
+
+
+def test_the_ranking_as_a_table_a_plot_and_json(planted, verify, tmp_path):
+    arguments = (planted.export, "--reference", planted.original, "--tokens", 16)
+    status, out, _ = verify(*arguments, "--plot", tmp_path / "layers.png", "--top", 5)
+    assert status == 0 and f"--ignore {planted.fragile}" in out and "The 5 of" in out
+    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+    ranking = json.loads(verify(*arguments, "--json")[1])["transformers"][0]["reference"]
+    assert ranking["layers"][0]["name"] == ranking["suggested"][0] == planted.fragile
+
+
+def test_real_inputs(export, verify, tmp_path):
+    inputs, path = inputs_of(export(WAN)), tmp_path / "step.safetensors"
+    save_file(inputs, path)
+    status, out, _ = verify(export(WAN), "--inputs", path)
+    assert status == 0 and "random noise" not in out
+    for change, message in (
+        ({"latents": torch.zeros(1)}, "holds 'latents'"),
+        ({"timestep": torch.tensor([torch.nan])}, "not finite"),
+        ({"encoder_hidden_states": torch.zeros(1, 4, 5)}, "cannot run on"),
+    ):
+        save_file(inputs | change, path)
+        status, _, err = verify(export(WAN), "--inputs", path)
+        assert status == 2 and message in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--plot", "layers.png"], "needs --reference"),
+        (["--plot", "layers.txt", "--reference", "."], "name a .png"),
+        (["--tokens", 10**9], "must be from 1 to 4096"),
+        (["--tokens", 4, "--inputs", "step.safetensors"], "Give one of them"),
+        (["--inputs", "missing.safetensors"], "cannot read"),
+        (["--attention", "fp8"], "has none"),
+    ],
+)
+def test_wrong_usage(export, verify, arguments, message):
+    status, _, err = verify(export(WAN), *arguments)
+    assert status == 2 and message in err
+
+
+def test_a_quantized_reference_is_refused(export, verify):
+    status, _, err = verify(export(WAN), "--reference", export(WAN))
+    assert status == 1 and "not an unquantized diffusers folder" in err
+
+
+@pytest.mark.parametrize("folder_name", [WAN, FLUX])
+def test_the_manuals_way_to_save_a_step(folder_name, export, verify, tmp_path, monkeypatch):
+    manual = (Path(__file__).resolve().parents[2] / "docs" / "verify.md").read_text(encoding="utf-8")
+    model = load(export(folder_name))
+    monkeypatch.chdir(tmp_path)
+    snippet = manual.split("```python")[1].split("```")[0]
+    exec(snippet, {"pipe": pipeline(model), "arguments": prompt(family_of(model))})
+    assert verify(export(folder_name), "--inputs", "step.safetensors")[0] == 0

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+import surgery
+from scripts.benchmark import models
+from surgery import formats
+from surgery.runtime.state import runtime_of
+from surgery.verify.inputs import random_inputs
+from surgery.verify.ranking import rank_layers
+from tests.runtime.models import inputs_of, load, stock_twin
+
+
+def ranked(planted, device="cpu", change=lambda model: None, reference=None):
+    model = load(planted.export, device=device, dtype=torch.bfloat16, activations="fp8", gemm="cublas")
+    change(model)
+    reference = reference or type(model).from_pretrained(planted.original, torch_dtype=torch.bfloat16)
+    ranking = rank_layers(model, reference, random_inputs(model, 64))
+    assert {parameter.device.type for parameter in reference.parameters()} == {"cpu"}
+    return model, ranking
+
+
+def test_the_fragile_layer_comes_first_and_is_suggested(planted, device):
+    model, ranking = ranked(planted, device)
+    assert ranking.layers[0].name == planted.fragile and ranking.suggested[0] == planted.fragile
+    assert ranking.share(planted.fragile) > 0.5
+    packed = [segment.name for layer in runtime_of(model).plan.layers for segment in layer.segments]
+    assert sorted(layer.name for layer in ranking.layers) == sorted(packed)
+    assert all(0.05 < layer.weight_error < 0.15 for layer in ranking.layers)
+    assert all(0.02 < layer.output_error < 0.2 for layer in ranking.layers[1:])
+
+
+def test_a_layer_that_clips_is_suggested(planted):
+    name = planted.fragile.replace("net.2", "net.0.proj")
+
+    def calibrate_too_low(model):
+        layer = model.get_submodule(name)
+        for bits in (layer.input_scale_bits, layer.alpha_bits):
+            bits.data = formats.to_bits(formats.from_bits(bits.data) / 4)
+
+    _, ranking = ranked(planted, change=calibrate_too_low)
+    assert next(layer.clipped for layer in ranking.layers if layer.name == name) > 0.1
+    assert name in ranking.suggested
+
+
+def test_another_model_is_refused_as_the_reference(planted):
+    with pytest.raises(surgery.CheckpointError, match="another model or expert"):
+        ranked(planted, reference=models.build(planted.architecture, seed=1))
+    with pytest.raises(surgery.CheckpointError, match="num_attention_heads is 2, not 1"):
+        ranked(
+            planted, reference=models.build(models.tiny(planted.architecture.family, num_attention_heads=2))
+        )
+
+
+@pytest.mark.parametrize("name", ["flux_schnell", "flux_nvfp4_svdquant", "wan_small_awq"])
+def test_a_model_adds_no_error_to_its_own_decoded_weights(export, name):
+    ranking = rank_layers(load(export(name)), stock_twin(export(name)), inputs_of(export(name)))
+    assert max(max(layer.added, layer.output_error, layer.weight_error) for layer in ranking.layers) < 1e-5
+    assert ("proj_out" in {layer.name for layer in ranking.layers}) == (name == "flux_schnell")
