@@ -27,7 +27,7 @@ def configure(model: nn.Module, **changes: Any) -> None:
     options = runtime.options.changed(**changes)
     device, dtype = execution_device(model), model_dtype(model)
     check_options(runtime.plan, options, device, dtype)
-    prepare(device, dtype, options.activations, options.attention, options.gemm, runtime.head_dim)
+    prepare(device, dtype, *runtime.choices(options))
     if options.weights != runtime.options.weights and _is_offloaded(model):
         raise OptionError(
             "Choose weights= before enabling offloading, which keeps its own list of the tensors."

@@ -74,7 +74,7 @@ def load_pipeline(
     """The stock pipeline that `source` names, on `device`, with its transformers from `load_transformer`.
 
     Takes that function's options. Other arguments, such as `vae=` or `text_encoder=None`, go to
-    `DiffusionPipeline.from_pretrained`. Wan's VAE is loaded in FP32, as its authors advise.
+    the pipeline's `from_pretrained`. Wan's VAE is loaded in FP32, as its authors advise.
     """
     dtype = options.pop("torch_dtype", dtype)
     fetching = _take(options, (*_HUB_ARGUMENTS, "subfolder"))
@@ -84,11 +84,15 @@ def load_pipeline(
     if not (found.path / _INDEX).is_file():
         raise CheckpointError(
             f"{os.fspath(source)!r} is not a pipeline: it has no {_INDEX}. Open it with load_transformer, "
-            "and pass the result to a pipeline's from_pretrained as transformer=."
+            "and pass the result to WanPipeline's or FluxPipeline's from_pretrained as transformer=."
         )
     folder = ensure_converted(found.path, repo_id=found.repo_id, revision=found.revision)
 
     index = read_json(folder / _INDEX)
+    # Not `DiffusionPipeline` itself, which drops the optional components that it is given: Wan's experts.
+    kind = getattr(diffusers, str(index.get("_class_name")), None)
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
+        raise CheckpointError(f"{folder / _INDEX}: diffusers has no pipeline {index.get('_class_name')!r}.")
     for name, entry in index.items():
         if name in options:
             continue
@@ -99,7 +103,7 @@ def load_pipeline(
     dtypes = {"default": dtype} | (
         {"vae": torch.float32} if "AutoencoderKLWan" in index.get("vae", ()) else {}
     )
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=dtypes, **options)
+    pipeline = kind.from_pretrained(folder, torch_dtype=dtypes, **options)
     return pipeline if target.type == "cpu" or options.get("device_map") else pipeline.to(target)
 
 

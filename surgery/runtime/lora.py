@@ -40,10 +40,14 @@ def terms(wrapper: Any, dtype: torch.dtype, column: int = 0) -> list[Term] | Non
         if adapter not in downs:
             continue
         down, up, dropout = downs[adapter], ups[adapter], dropouts[adapter]
-        # Leaf offloading brings an adapter's weights to the GPU only when its module is called.
-        if adapter in wrapper.lora_variant or not (is_bare(down) and is_bare(up)):
+        if adapter in wrapper.lora_variant or type(down) is not nn.Linear or type(up) is not nn.Linear:
             return None
-        term = Term(down.weight, up.weight, up.bias, wrapper.scaling[adapter], column)
+        # Leaf offloading brings an adapter's weights to the GPU only when its module is called.
+        if not (is_bare(down) and is_bare(up)):
+            return None
+        first: Any = down._parameters
+        second: Any = up._parameters
+        term = Term(first["weight"], second["weight"], second["bias"], wrapper.scaling[adapter], column)
         if term.down.dtype != dtype or (dropout.training and not isinstance(dropout, nn.Identity)):
             return None
         found.append(term)

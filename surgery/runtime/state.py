@@ -22,10 +22,11 @@ class Runtime:
 
     def activations(self, x: Tensor) -> str:
         """The mode in which `x` is processed. A model may be loaded on one device and run on another."""
-        options = self.options
-        return _prepared(
-            x.device, x.dtype, options.activations, options.attention, options.gemm, self.head_dim
-        )
+        return _prepared(x.device, x.dtype, *self.choices(self.options))
+
+    def choices(self, options: Options) -> tuple[str, str, str, bool, int]:
+        """What decides which kernels run."""
+        return options.activations, options.attention, options.gemm, options.fuse, self.head_dim
 
 
 def runtime_of(model: Any) -> Runtime:
@@ -78,7 +79,13 @@ def resolve(device: torch.device, dtype: torch.dtype, activations: str) -> str:
 
 @functools.cache
 def prepare(
-    device: torch.device, dtype: torch.dtype, activations: str, attention: str, gemm: str, head_dim: int
+    device: torch.device,
+    dtype: torch.dtype,
+    activations: str,
+    attention: str,
+    gemm: str,
+    fuse: bool,
+    head_dim: int,
 ) -> str:
     """`resolve`, and on a GPU the self-test of the chosen kernels."""
     activations = resolve(device, dtype, activations)
@@ -88,12 +95,10 @@ def prepare(
 
         if attention != "bf16":
             backend(attention, device, head_dim)
-        selftest.run(device, dtype, activations, attention, gemm)
+        selftest.run(device, dtype, activations, attention, gemm, fuse, head_dim)
     return activations
 
 
 @torch.compiler.assume_constant_result
-def _prepared(
-    device: torch.device, dtype: torch.dtype, activations: str, attention: str, gemm: str, head_dim: int
-) -> str:
-    return prepare(device, dtype, activations, attention, gemm, head_dim)
+def _prepared(*arguments: Any) -> str:
+    return prepare(*arguments)

@@ -31,7 +31,9 @@ def compare(folder):
             share = 1 if kind == "int8" and "flux" in folder.name else 0.2
             assert error(found, alone[kind]) < share * error(alone["bf16"], alone[kind]), (folder, kind)
 
-    model = load(folder, attention="int8")
+
+def refuse_uneven_splits(folder):
+    model, inputs = load(folder, attention="int8"), inputs_of(folder)
     model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2, ulysses_anything=True))
     with pytest.raises(ValueError, match="ulysses_degree alone"):
         run(model, inputs)
@@ -43,4 +45,5 @@ if __name__ == "__main__":
     for path in sys.argv[1:]:
         compare(Path(path))
         print("agrees:", path, flush=True)
+    refuse_uneven_splits(Path(sys.argv[-1]))
     torch.distributed.destroy_process_group()

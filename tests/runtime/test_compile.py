@@ -4,7 +4,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import surgery
 from scripts.benchmark import models, synthetic
+from surgery.ops.activation import activation
+from surgery.ops.operand import DENSE
+from surgery.runtime import state
 from tests.runtime.models import (
+    FLUX,
     ON_GPU,
     assert_same,
     cosine,
@@ -63,8 +67,21 @@ def test_blocks_share_their_compiled_code(tmp_path):
     assert counter.frame_count == 4
 
 
+def test_the_self_test_sees_real_tensors_while_a_step_is_traced(export, monkeypatch):
+    model, sums = load(export(FLUX)), []
+
+    def prepare(*arguments):
+        sums.append(activation(torch.ones(1, 2, 16), DENSE).dense.sum().item())
+        return "bf16"
+
+    monkeypatch.setattr(state, "prepare", prepare)
+    model.compile_repeated_blocks(fullgraph=True, backend="eager")
+    run(model, inputs_of(export(FLUX)))
+    assert set(sums) == {32}
+
+
 def test_compiled_with_gradients_enabled(export):
-    folder = export("flux_nvfp4_swizzled")
+    folder = export(FLUX)
     model, inputs = load(folder), inputs_of(folder)
     expected = run(model, inputs)
     model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")

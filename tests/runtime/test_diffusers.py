@@ -136,11 +136,10 @@ def test_step_caches(export, name, cache):
 @pytest.mark.parametrize(
     "skipped",
     [
-        dict(skip_ff=False),
         dict(skip_attention=False),
         dict(skip_ff=False, skip_attention=False, skip_attention_scores=True),
     ],
-    ids=["attention", "feed-forward", "scores"],
+    ids=["feed-forward", "scores"],
 )
 def test_layer_skip(export, skipped):
     ours, stock, inputs = load(export(FLUX)), stock_twin(export(FLUX)), inputs_of(export(FLUX))

@@ -53,6 +53,17 @@ def test_a_plain_pipeline_with_two_experts(export, tmp_path):
     assert surgery.explain(plain).count("activations: bf16 (auto") == 2
 
 
+@pytest.mark.parametrize("name", ["wan22_nvfp4", "flux_nvfp4"])
+def test_options_reach_every_transformer_of_a_pipeline(export, name):
+    options = dict(activations="nvfp4", attention="int8", fuse=False)
+    pipe = surgery.load_pipeline(export(name), device="cpu", dtype=torch.float16, **options)
+    found = [part for key, part in pipe.components.items() if key.startswith("transformer")]
+    assert len(found) == 1 + ("wan" in name)
+    for model in found:
+        assert state.runtime_of(model).options == Options(**options)
+        assert model.dtype == torch.float16
+
+
 def test_weights_stay_packed_and_norms_stay_fp32(converted):
     model = diffusers.WanTransformer3DModel.from_pretrained(
         converted, torch_dtype=torch.bfloat16, device_map={"": "cpu"}

@@ -21,6 +21,5 @@ def torchrun(module, *arguments, cwd=ROOT):
 
 
 def test_two_ulysses_ranks_agree_with_one(export):
-    """Both ranks also race to convert each source into the cache."""
     folders = [export(name) for name in ("wan_i2v", "wan_ti2v", "flux_nvfp4_fp8attn")]
     assert torchrun("tests.runtime.ranks", *folders).count("agrees:") == 2 * len(folders)
