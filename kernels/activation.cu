@@ -15,12 +15,6 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-DEVICE float gelu_tanh(float x) {
-  float tanh;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x * fmaf(x * x, 0.7978845608f * 0.044715f, 0.7978845608f)));
-  return fmaf(0.5f * x, tanh, 0.5f * x);
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS) activation(const __grid_constant__ Params p) {
   const u32 batch = blockIdx.y, tokens = p.tokens;
   const u32 column = blockIdx.x % u32(p.strips) * 512 + threadIdx.x % 32 * 16;

@@ -5,8 +5,9 @@
 //
 // A block is persistent and takes 128 queries at a time. One thread streams 128-key tiles through
 // a ring (each block of a cluster fetches a share and multicasts it). Two warpgroups of 64 queries
-// take turns on the tensor cores; in a turn, a warpgroup issues Q K^T for one tile and P V for the
-// tile before, and does its softmax while those and the other's run. The stream of tiles runs on
+// share the tensor cores, and each keeps an MMA of its own running under its arithmetic: P V of
+// the previous tile under the softmax, and Q K^T of the next under the accumulation. They fall into
+// alternation by themselves; barriers that enforce it measured slower. The stream of tiles runs on
 // from one set of queries into the next, so the pipeline never drains.
 //
 // Three things keep the tensor cores the only bottleneck:
@@ -74,49 +75,54 @@ struct Work {
 DEVICE void produce(const Params& p, Shared shared, u32 tiles) {
   constexpr u32 SHARE = TILE_BYTES / CLUSTER;
   const u32 rank = blockIdx.x % CLUSTER;
-  const u8* v = p.v;
-  u32 step = 0;
+  u32 v_tile = 0;
+  Ring<STAGES> ring;
+  const auto step = [&](u32 batch, u32 head, u32 tile, u32 extra_bytes) {
+    const Barrier full = shared.full(ring.stage);
+    shared.empty(ring.stage).wait(ring.lap ^ 1);
+    full.arrive_expecting(2 * TILE_BYTES + extra_bytes);
+    const u32 key = tile * TILE + rank * (TILE / CLUSTER);
+    copy_box<CLUSTER>(shared.k(ring.stage) + rank * SHARE, p.k, head * 128, key, batch, full);
+    copy_bytes<CLUSTER>(shared.v(ring.stage) + rank * SHARE, p.v + u64(v_tile) * TILE_BYTES + rank * SHARE, SHARE, full);
+    ring.advance();
+    return full;
+  };
   for (u32 n = 0;; ++n) {
     const Work work(p, n);
-    const u32 batch = work.exists ? work.batch : 0;
-    for (u32 tile = 0; tile < tiles; ++tile, ++step) {
-      const u32 stage = step % STAGES;
-      const Barrier full = shared.full(stage);
-      const bool with_q = tile == 0 && work.exists;
-      shared.empty(stage).wait(step / STAGES % 2 ^ 1);
-      full.arrive_expecting((with_q ? 3 : 2) * TILE_BYTES);
-      copy_box<CLUSTER>(shared.k(stage) + rank * SHARE, p.k, work.head * 128, tile * TILE + rank * (TILE / CLUSTER),
-                        batch, full);
-      copy_bytes<CLUSTER>(shared.v(stage) + rank * SHARE, v + rank * SHARE, SHARE, full);
-      if (!work.exists) return;
-      v = p.v + (u64(work.plane) * tiles + tile) * TILE_BYTES;
-      if (with_q) {
-        shared.q_empty(n % 2).wait(n / 2 % 2 ^ 1);
-        copy_box<1>(shared.q(n % 2), p.q, work.head * 128, work.first_query, batch, full);
-      }
+    if (!work.exists) break;
+    _Pragma("unroll 1") for (u32 tile = 0; tile < tiles; ++tile) {
+      const Barrier full = step(work.batch, work.head, tile, tile ? 0 : TILE_BYTES);
+      v_tile = work.plane * tiles + tile;
+      if (tile) continue;
+      shared.q_empty(n % 2).wait(n / 2 % 2 ^ 1);
+      copy_box<1>(shared.q(n % 2), p.q, work.head * 128, work.first_query, work.batch, full);
     }
   }
+  step(0, 0, 0, 0);
 }
 
 #if INT8
-#define QK_MMA(add) "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" MMA_FIRST_64 "}, %64, %65, " add ";"
+#define QK_MMA(add) "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" SUMS_128 "}, %64, %65, " add ";"
 #else
-#define QK_MMA(add) "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MMA_FIRST_64 "}, %64, %65, " add ", 1, 1;"
+#define QK_MMA(add) "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" SUMS_128 "}, %64, %65, " add ", 1, 1;"
 #endif
 #define PV_MMA(add) \
-  "wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" MMA_FIRST_64 ", %64, %65, %66, %67}, " \
+  "wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" SUMS_136 "}, " \
   "{%68, %69, %70, %71}, %72, " add ", 1, 1;"
 
-DEVICE void issue_scores(u32 (&s)[64], u64 q, u64 k) {
-  asm volatile(QK_MMA("0") : MMA_64("=r", s) : "l"(q), "l"(k));
-  UNROLL for (int i = 1; i < 4; ++i) asm volatile(QK_MMA("1") : MMA_64("+r", s) : "l"(q + 2 * i), "l"(k + 2 * i));
+DEVICE void issue_scores(u32 (&s)[64], u32 q, u32 k) {
+  mma_begin();
+  asm volatile(QK_MMA("0") : MMA_64("=r", s) : "l"(descriptor(q)), "l"(descriptor(k)));
+  UNROLL for (int i = 1; i < 4; ++i)
+    asm volatile(QK_MMA("1") : MMA_64("+r", s) : "l"(descriptor(q + 2 * i)), "l"(descriptor(k + 2 * i)));
   mma_commit();
 }
 
-DEVICE void issue_values(u32 (&o)[68], const u32 (&p)[16], u64 v) {
-  asm volatile(PV_MMA("0") : MMA_64("=r", o), MMA_4("=r", o, 64) : MMA_4("r", p, 0), "l"(v));
+DEVICE void issue_values(u32 (&o)[68], const u32 (&p)[16], u32 v) {
+  mma_begin();
+  asm volatile(PV_MMA("0") : MMA_64("=r", o), MMA_4("=r", o, 64) : MMA_4("r", p, 0), "l"(descriptor(v)));
   UNROLL for (int i = 1; i < 4; ++i)
-    asm volatile(PV_MMA("1") : MMA_64("+r", o), MMA_4("+r", o, 64) : MMA_4("r", p, 4 * i), "l"(v + 2 * i));
+    asm volatile(PV_MMA("1") : MMA_64("+r", o), MMA_4("+r", o, 64) : MMA_4("r", p, 4 * i), "l"(descriptor(v + 2 * i)));
   mma_commit();
 }
 
@@ -136,15 +142,17 @@ struct Softmax {
       return RAGGED && i / 4 * 8 + i % 2 >= valid ? __uint_as_float(0xff800000u) : value;
     };
     UNROLL for (int h = 0; h < 2; ++h) {
+      // Four chains a row, so that no instruction waits for the one before.
+      const auto own = [&](int j) { return j / 2 * 4 + 2 * h + j % 2; };
       float top;
       if constexpr (INT8 && !RAGGED) {
-        int most[2] = {int(s[2 * h]), int(s[2 * h + 1])};
-        UNROLL for (int i = 1; i < 16; ++i) most[i % 2] = max(max(most[i % 2], int(s[4 * i + 2 * h])), int(s[4 * i + 2 * h + 1]));
-        top = __int2float_rn(max(most[0], most[1]));
+        int most[4];
+        UNROLL for (int j = 0; j < 32; ++j) most[j % 4] = j < 4 ? s[own(j)] : max(most[j % 4], int(s[own(j)]));
+        top = __int2float_rn(max(max(most[0], most[1]), max(most[2], most[3])));
       } else {
-        float most[2] = {score(2 * h), score(2 * h + 1)};
-        UNROLL for (int i = 2; i < 32; ++i) most[i % 2] = fmaxf(most[i % 2], score(i / 2 * 4 + 2 * h + i % 2));
-        top = fmaxf(most[0], most[1]);
+        float most[4];
+        UNROLL for (int j = 0; j < 32; ++j) most[j % 4] = j < 4 ? score(own(j)) : fmaxf(most[j % 4], score(own(j)));
+        top = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3]));
       }
       top *= to_codes[h];
       top = fmaxf(top, __shfl_xor_sync(WARP, top, 1));
@@ -176,8 +184,8 @@ DEVICE void finish(const Params& p, const Work& work, const float (&total)[66], 
   }
   __syncwarp();
   const Writer writer(p.store);
-  _Pragma("unroll 2") for (u32 row = lane / 8; row < 16; row += 4) {
-    const u32 query = work.first_query + first_row + row, column = lane % 8 * 16;
+  _Pragma("unroll 2") for (u32 i = 0; i < 4; ++i) {
+    const u32 row = 4 * i + lane / 8, query = work.first_query + first_row + row, column = lane % 8 * 16;
     if (query < u32(p.queries))
       writer.write(work.batch * u32(p.queries) + query, work.head * 128 + column,
                    Packed<16>::load(staging + row * OUT_PITCH + 2 * column));
@@ -186,65 +194,70 @@ DEVICE void finish(const Params& p, const Work& work, const float (&total)[66], 
 }
 
 DEVICE void consume(const Params& p, Shared shared, u8* memory, u32 tiles) {
-  const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32 - 4, 0), group = warp / 4;
-  const auto await_turn = [&] { if (TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory"); };
-  const auto pass_turn = [&] { if (TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory"); };
-  if (group == 1) pass_turn();
-
-  float total[66] = {};  // 64 of the output, then the two row sums
+  const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32 - 4, 0);
   u32 weights[16] = {};  // P of the previous tile, as the MMA's A operand
+  u32 product[68] = {};  // P V of the tile before that; `carry` takes the total to its level
+  float carry[2] = {};
+  float total[66] = {};  // 64 of the output, then the two row sums
   Softmax softmax = {};
-  u32 step = 0;
-  for (u32 n = 0;; ++n) {
-    const Work work(p, n);
-    const u64 q = operand_at(shared.q(n % 2) + group * (TILE_BYTES / 2));
-    const float* k_scale = p.k_scale + (INT8 && work.exists ? u64(work.plane) * tiles * 4 + lane % 4 : 0);
-    float q_scale[2];
+  Ring<STAGES> ring;
+  u32 set = 0, tile = 0;
+  bool pending = false;  // whether `product` has yet to join the total
+
+  const float* k_scale = p.k_scale;
+  float q_scale[2], key_scale;
+  const auto begin_set = [&] {  // only requests the scales: their first use is a whole MMA away
+    const Work work(p, set);
+    const u64 plane = INT8 && work.exists ? work.plane : 0;
     UNROLL for (int h = 0; h < 2; ++h) {
       const u32 query = min(work.first_query + warp * 16 + lane / 4 + 8 * h, u32(p.queries) - 1);
-      q_scale[h] = p.q_scale[INT8 && work.exists ? u64(work.plane) * u32(p.queries) + query : 0];
-      q_scale[h] *= INT8 ? CODES_PER_SCORE : CODES_PER_SCORE * *k_scale;
+      q_scale[h] = p.q_scale[INT8 ? plane * u32(p.queries) + query : 0];
     }
-    float next_key_scale = INT8 ? *k_scale : 1.0f;
+    if constexpr (INT8) k_scale = p.k_scale + plane * tiles * 4 + lane % 4;
+    key_scale = *k_scale;
     softmax.reset();
+  };
+  const auto accumulate = [&] {
+    UNROLL for (int i = 0; i < 64; ++i) total[i] = fmaf(total[i], carry[i / 2 % 2], __uint_as_float(product[i]));
+    UNROLL for (int h = 0; h < 2; ++h) total[64 + h] = fmaf(total[64 + h], carry[h], __uint_as_float(product[64 + 2 * h]));
+  };
+  begin_set();
 
-    _Pragma("unroll 1") for (u32 tile = 0; tile < tiles; ++tile, ++step) {
-      const u32 stage = step % STAGES;
-      const float to_codes[2] = {q_scale[0] * next_key_scale, q_scale[1] * next_key_scale};
-      if (INT8 && tile + 1 < tiles) next_key_scale = k_scale[4 * tile + 4];
-      u32 scores[64], product[68], codes[32];
-      shared.full(stage).wait(step / STAGES % 2);
-      await_turn();
-      mma_begin();
-      issue_scores(scores, q, operand_at(shared.k(stage)));
-      issue_values(product, weights, operand_at(shared.v(stage)));
-      pass_turn();
+  // No MMA is in flight where the loop closes; ptxas would serialize them all if one were.
+  for (;; ring.advance()) {
+    u32 scores[64], codes[32];
+    const u32 q = operand_at(shared.q(set % 2) + warp / 4 * (TILE_BYTES / 2)), k = operand_at(shared.k(ring.stage));
+    shared.full(ring.stage).wait(ring.lap);
+    issue_scores(scores, q, k);
+    mma_wait<1>(product);
+    if (pending) accumulate();
+    issue_values(product, weights, k + TILE_BYTES / 16);
+    carry[0] = softmax.carry[0], carry[1] = softmax.carry[1];
 
-      const float carry[2] = {softmax.carry[0], softmax.carry[1]};
-      const int valid = int(p.keys) - int(tile * TILE);
-      mma_wait<1>(scores);
-      if (valid >= TILE) softmax.weigh<false>(codes, scores, to_codes, 0);
-      else softmax.weigh<true>(codes, scores, to_codes, valid - int(lane % 4 * 2));
+    const int valid = int(p.keys) - int(tile * TILE);
+    mma_wait<1>(scores);
+    const float to_codes[2] = {CODES_PER_SCORE * key_scale * q_scale[0], CODES_PER_SCORE * key_scale * q_scale[1]};
+    if (INT8 && valid > TILE) key_scale = k_scale[4 * tile + 4];
+    if (valid >= TILE) softmax.weigh<false>(codes, scores, to_codes, 0);
+    else softmax.weigh<true>(codes, scores, to_codes, valid - int(lane % 4 * 2));
 
-      mma_wait<0>(product);
-      if (CLUSTER == 1 && lane == 0) shared.empty(stage).arrive();
-      if (CLUSTER > 1 && lane < CLUSTER) shared.empty(stage).arrive_in(lane);
-      // The keys stay in the order in which the accumulator holds them; V^T is laid out to match.
-      UNROLL for (int i = 0; i < 16; ++i)
-        weights[i] = __byte_perm(codes[i / 2 * 4 + i % 2], codes[i / 2 * 4 + i % 2 + 2], 0x6420);
-      UNROLL for (int i = 0; i < 64; ++i) total[i] = fmaf(total[i], carry[i / 2 % 2], __uint_as_float(product[i]));
-      UNROLL for (int h = 0; h < 2; ++h) total[64 + h] = fmaf(total[64 + h], carry[h], __uint_as_float(product[64 + 2 * h]));
-
-      if (tile == 0) {  // that product was the last of the previous set of queries
-        if (n) finish(p, Work(p, n - 1), total, memory + OUT_AT + warp * 16 * OUT_PITCH, warp * 16);
-        if (!work.exists) {
-          if (group == 0) await_turn();  // takes the turn that the other warpgroup passed last
-          return;
-        }
-        UNROLL for (int i = 0; i < 66; ++i) total[i] = 0;
-      }
+    mma_wait<0>(product);
+    release<CLUSTER>(shared.empty(ring.stage));
+    // The keys stay in the order in which the accumulator holds them; V^T is laid out to match.
+    UNROLL for (int i = 0; i < 16; ++i)
+      weights[i] = __byte_perm(codes[i / 2 * 4 + i % 2], codes[i / 2 * 4 + i % 2 + 2], 0x6420);
+    pending = tile > 0;
+    if (tile == 0) {  // that product was the last of the previous set of queries
+      accumulate();
+      if (set) finish(p, Work(p, set - 1), total, memory + OUT_AT + warp * 16 * OUT_PITCH, warp * 16);
+      if (!Work(p, set).exists) return;
+      UNROLL for (int i = 0; i < 66; ++i) total[i] = 0;
     }
-    if (lane == 0) shared.q_empty(n % 2).arrive();
+    if (++tile == tiles) {
+      release<1>(shared.q_empty(set % 2));
+      ++set, tile = 0;
+      begin_set();
+    }
   }
 }
 
@@ -264,16 +277,16 @@ attention(const __grid_constant__ Params p) {
     reinterpret_cast<u32*>(memory + i / 256 * STAGE_BYTES + 2 * TILE_BYTES)[i % 256] = 0x38383838;  // 1.0
   publish_shared();
   sync_cluster<CLUSTER>();
+  if (threadIdx.x == 0) prefetch(p.q), prefetch(p.k);
   await_predecessor();
   Writer(p.store).pad_rows();
 
   if (threadIdx.x < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-    if (threadIdx.x == 0) produce(p, shared, tiles);
-    if constexpr (CLUSTER > 1) sync_cluster<CLUSTER>();  // a block must outlive its peer's signals
+    if (threadIdx.x < 32 && elected()) produce(p, shared, tiles);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     consume(p, shared, memory, tiles);
-    if constexpr (CLUSTER > 1) sync_cluster<CLUSTER>();
   }
+  if constexpr (CLUSTER > 1) leave_cluster();
 }

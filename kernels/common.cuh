@@ -118,6 +118,12 @@ DEVICE void load_values(float (&v)[N], const u16* address) { Packed<N>::load(add
 template <int N>
 DEVICE void round_values(float (&v)[N]) { Packed<N>::from(v).to(v); }
 
+DEVICE float gelu_tanh(float x) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x * fmaf(x * x, 0.7978845608f * 0.044715f, 0.7978845608f)));
+  return fmaf(0.5f * x, tanh, 0.5f * x);
+}
+
 // The sum over aligned groups of LANES lanes, in every lane.
 template <int LANES = 32>
 DEVICE float lane_sum(float value) {

@@ -17,13 +17,28 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-// A block has only eight magnitudes: round those once, then look the codes up with byte permutes.
+// A block as E4M3(code * scale / 8). It has only eight magnitudes: round those once, then look the
+// codes up with byte permutes.
 DEVICE uint4 to_e4m3(uint2 codes, u32 scale) {
+#if __CUDA_ARCH__ >= 890
+  u32 s;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(s) : "h"(u16(scale * 0x101)));
+  const auto magnitudes = [&](u32 first, u32 second) {  // two FP16 pairs of E2M1 values over 8
+    u32 four;
+    asm("{.reg .b32 x, y; .reg .b16 a, b; mul.f16x2 x, %1, %2; mul.f16x2 y, %1, %3;"
+        " cvt.rn.satfinite.e4m3x2.f16x2 a, x; cvt.rn.satfinite.e4m3x2.f16x2 b, y; mov.b32 %0, {a, b};}"
+        : "=r"(four) : "r"(s), "r"(first), "r"(second));
+    return four;
+  };
+  const u32 low = magnitudes(0x2c000000, 0x32003000), high = magnitudes(0x36003400, 0x3a003800);
+#else
   const float s = decode_scale(scale) * 0.125f;
   const u32 low = encode_e4m3(0 * s, 0.5f * s, s, 1.5f * s), high = encode_e4m3(2 * s, 3 * s, 4 * s, 6 * s);
+#endif
   const auto four = [&](u32 eight, int half) {
-    const u32 signs = __byte_perm(eight << 4, eight, half ? 0x7362 : 0x5140) & 0x80808080u;
-    return __byte_perm(low, high, (eight & 0x77777777u) >> 16 * half) | signs;
+    u32 bytes;  // __byte_perm would mask its selector a second time
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"((eight & 0x77777777u) >> 16 * half));
+    return bytes | (__byte_perm(eight << 4, eight, half ? 0x7362 : 0x5140) & 0x80808080u);
   };
   return make_uint4(four(codes.x, 0), four(codes.x, 1), four(codes.y, 0), four(codes.y, 1));
 }

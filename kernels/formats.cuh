@@ -131,5 +131,5 @@ struct Nvfp4Quantizer {
 
 // Where the scale of (row, block) lies in the 128x4 tile order; `tiles` is padded K / 64.
 DEVICE i64 swizzled(u32 row, u32 block, u32 tiles) {
-  return i64(row / 128 * tiles + block / 4) * 512 + (row % 32 * 16 + row / 32 % 4 * 4 + block % 4);
+  return (u64(row / 128) * (tiles * 512) + (row % 32 * 16 + row / 32 % 4 * 4)) + (block / 4 * 512 + block % 4);
 }

@@ -6,6 +6,15 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
+
+// True in one lane of a converged warp. The compiler knows it, and issues copies without a loop over lanes.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}" : "=r"(chosen));
+  return chosen;
+}
+
 // An mbarrier, by its shared-memory address.
 struct Barrier {
   u32 address;
@@ -53,30 +62,56 @@ DEVICE void copy_bytes(u32 target, const void* source, u32 bytes, Barrier done) 
                  :: "r"(target), "l"(source), "r"(bytes), "r"(done.address), "h"(u16((1 << BLOCKS) - 1)) : "memory");
 }
 
-// A barrier over all threads of the cluster.
+// Ends the set-up: after it, every block of the cluster has initialized its barriers.
 template <int BLOCKS>
 DEVICE void sync_cluster() {
-  if constexpr (BLOCKS == 1) __syncthreads();
-  else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  __syncthreads();
+  if constexpr (BLOCKS > 1)
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// Makes barrier initializations and ordinary shared stores visible to the copy engine and the MMA.
-DEVICE void publish_shared() {
-  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+// A block must outlive the signals that its peers send it.
+DEVICE void leave_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Makes this thread's shared stores and barrier initializations visible to the copy engine and the MMA.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A position in a ring of SLOTS slots, and the parity of the lap.
+template <int SLOTS>
+struct Ring {
+  u32 stage = 0, lap = 0;
+  DEVICE void advance() {
+    if (++stage == SLOTS) stage = 0, lap ^= 1;
+  }
+};
+
+// A warp is done with a slot that every block of the cluster writes to.
+template <int BLOCKS>
+DEVICE void release(Barrier empty) {
+  if (BLOCKS == 1 && threadIdx.x % 32 == 0) empty.arrive();
+  if (BLOCKS > 1 && threadIdx.x % 32 < BLOCKS) empty.arrive_in(threadIdx.x % 32);
 }
 
-// An MMA operand of 128-byte rows in the 128-byte swizzle, from byte `address` of its first row on.
-DEVICE u64 operand_at(u32 address) {
-  return u64(0x40000000u | 1024 / 16) << 32 | (1 << 16 | (address & 0x3ffff) / 16);
+// An MMA operand of 128-byte rows in the 128-byte swizzle, by its address; adding 1 moves it 16 bytes.
+DEVICE u32 operand_at(u32 address) { return 1 << 16 | (address & 0x3ffff) / 16; }
+
+DEVICE u64 descriptor(u32 operand) {
+  u64 both;  // the constant half: that swizzle, and 1,024 bytes between groups of eight rows
+  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(both) : "r"(operand));
+  return both;
 }
 
 DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until at most PENDING groups are in flight, and keeps reads of `result` from moving above.
+// Waits until at most PENDING groups are in flight.
+template <int PENDING>
+DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+
+// The same, and keeps reads of `result` from moving above the wait.
 template <int PENDING, int N>
 DEVICE void mma_wait(u32 (&result)[N]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+  mma_wait<PENDING>();
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(result[i]) :: "memory");
 }
 
@@ -85,7 +120,28 @@ DEVICE void mma_wait(u32 (&result)[N]) {
 #define MMA_4(kind, d, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
 #define MMA_16(kind, d, i) MMA_4(kind, d, i), MMA_4(kind, d, i + 4), MMA_4(kind, d, i + 8), MMA_4(kind, d, i + 12)
 #define MMA_64(kind, d) MMA_16(kind, d, 0), MMA_16(kind, d, 16), MMA_16(kind, d, 32), MMA_16(kind, d, 48)
-#define MMA_FIRST_64                                                                                     \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-  "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, " \
-  "%42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+// The operand list of an accumulator that is n columns wide.
+#define SUMS_8 "%0, %1, %2, %3"
+#define SUMS_16 SUMS_8 ", %4, %5, %6, %7"
+#define SUMS_24 SUMS_16 ", %8, %9, %10, %11"
+#define SUMS_32 SUMS_24 ", %12, %13, %14, %15"
+#define SUMS_40 SUMS_32 ", %16, %17, %18, %19"
+#define SUMS_48 SUMS_40 ", %20, %21, %22, %23"
+#define SUMS_56 SUMS_48 ", %24, %25, %26, %27"
+#define SUMS_64 SUMS_56 ", %28, %29, %30, %31"
+#define SUMS_72 SUMS_64 ", %32, %33, %34, %35"
+#define SUMS_80 SUMS_72 ", %36, %37, %38, %39"
+#define SUMS_88 SUMS_80 ", %40, %41, %42, %43"
+#define SUMS_96 SUMS_88 ", %44, %45, %46, %47"
+#define SUMS_104 SUMS_96 ", %48, %49, %50, %51"
+#define SUMS_112 SUMS_104 ", %52, %53, %54, %55"
+#define SUMS_120 SUMS_112 ", %56, %57, %58, %59"
+#define SUMS_128 SUMS_120 ", %60, %61, %62, %63"
+#define SUMS_136 SUMS_128 ", %64, %65, %66, %67"
+#define SUMS_144 SUMS_136 ", %68, %69, %70, %71"
+#define SUMS_152 SUMS_144 ", %72, %73, %74, %75"
+#define SUMS_160 SUMS_152 ", %76, %77, %78, %79"
+#define SUMS_168 SUMS_160 ", %80, %81, %82, %83"
+#define SUMS_176 SUMS_168 ", %84, %85, %86, %87"
+#define SUMS_184 SUMS_176 ", %88, %89, %90, %91"
+#define SUMS_192 SUMS_184 ", %92, %93, %94, %95"

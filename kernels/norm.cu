@@ -34,23 +34,36 @@ struct Params {
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
 
-// Copies are coalesced, so a lane reads 16-byte chunks that others fetched. Swapping neighbours
-// in every other group of eight spreads those reads over all banks.
-DEVICE int chunk_slot(int chunk) { return chunk ^ (chunk >> 3 & 1); }
+// A thread's view of the ring. Copies are coalesced, so a lane reads 16-byte chunks that others
+// fetched; swapping neighbours in every other group of eight spreads those reads over all banks.
+struct Chunks {
+  static constexpr u32 ROW_BYTES = 32 * THREADS;
+  static DEVICE u32 slot(u32 chunk) { return 16 * (chunk ^ (chunk >> 3 & 1)); }
+  // Through a shuffle, so that the compiler keeps the value instead of deriving it again in every row.
+  static DEVICE u32 kept(u32 value) { return __shfl_sync(WARP, value, threadIdx.x % 32); }
 
-DEVICE void fetch(uint4* slots, const u16* row) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int chunk = threadIdx.x / 32 * 64 + half * 32 + threadIdx.x % 32;
-    if (WIDTH % 512 == 0 || chunk * 8 < WIDTH)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                   :: "r"(shared_address(slots + chunk_slot(chunk))), "l"(row + chunk * 8) : "memory");
+  u32 first = threadIdx.x / 32 * 64 + threadIdx.x % 32, write, read[2];
+
+  DEVICE explicit Chunks(u32 ring)
+      : write(kept(ring + slot(first))), read{kept(ring + slot(2 * threadIdx.x)), kept(ring + slot(2 * threadIdx.x + 1))} {}
+
+  // `source` points at this thread's first chunk.
+  DEVICE void fetch(u32 offset, const u16* source) const {
+    UNROLL for (int half = 0; half < 2; ++half)
+      if (WIDTH % 512 == 0 || (first + 32 * half) * 8 < WIDTH)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(write + offset + 512 * half), "l"(source + 256 * half) : "memory");
   }
-}
 
-DEVICE void take(float (&v)[16], const uint4* slots) {
-  const uint4 a = slots[chunk_slot(2 * threadIdx.x)], b = slots[chunk_slot(2 * threadIdx.x + 1)];
-  Packed<16>{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}.to(v);
-}
+  DEVICE void take(float (&v)[16], u32 offset) const {
+    Packed<16> x;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      u32* to = x.pair + 4 * half;
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(read[half] + offset) : "memory");
+    }
+    x.to(v);
+  }
+};
 
 // Means over the row of two quantities; each half of a warp reduces one of them. Successive calls
 // alternate between two buffers, so one barrier is enough.
@@ -85,7 +98,9 @@ DEVICE void normalize(float (&v)[16], bool active, float eps, RowMeans& row_mean
     UNROLL for (int i = 0; i < 16; ++i) v[i] -= m.x;
     m = moments();
   }
-  const float gain = rsqrtf(fmaxf(fmaf(-m.x, m.x, m.y), 0) + eps), offset = -m.x * gain;
+  float gain;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(gain) : "f"(fmaxf(fmaf(-m.x, m.x, m.y), 0) + eps));
+  const float offset = -m.x * gain;
   UNROLL for (int i = 0; i < 16; ++i) v[i] = fmaf(v[i], gain, offset);
 }
 
@@ -97,17 +112,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
   const bool active = WIDTH % 512 == 0 || column < WIDTH;
   await_predecessor();
 
-  const u16 *next_x = p.x.row(batch, blockIdx.x), *next_branch = p.branch.row(batch, blockIdx.x);
+  const Chunks chunks(shared_address(ring));
+  const u16* next_x = p.x.row(batch, blockIdx.x) + 8 * chunks.first;
+  const u16* next_branch = p.branch.row(batch, blockIdx.x) + 8 * chunks.first;
   const i64 x_step = p.x.token_stride * gridDim.x, branch_step = p.branch.token_stride * gridDim.x;
-  const auto prefetch = [&](uint4* slots, u32 token) {
+  const auto prefetch = [&](u32 stage, u32 token) {
     if (token < tokens) {
-      fetch(slots, next_x);
-      if constexpr (BRANCH) fetch(slots + 2 * THREADS, next_branch);
+      chunks.fetch(stage, next_x);
+      if constexpr (BRANCH) chunks.fetch(stage + Chunks::ROW_BYTES, next_branch);
     }
     next_x += x_step, next_branch += branch_step;
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
-  UNROLL for (int s = 0; s < STAGES; ++s) prefetch(ring + s * INPUTS * 2 * THREADS, blockIdx.x + s * gridDim.x);
+  constexpr u32 STAGE_BYTES = INPUTS * Chunks::ROW_BYTES;
+  UNROLL for (int s = 0; s < STAGES; ++s) prefetch(s * STAGE_BYTES, blockIdx.x + s * gridDim.x);
 
   float multiplier[16] = {}, addend[16] = {}, gate[16] = {};
   const auto load_modulation = [&](u32 token) {
@@ -135,18 +153,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
   const Writer writer(p.store);
   writer.pad_rows();
 
-  int stage = 0;
+  u32 stage = 0;  // in bytes
   for (u32 token = blockIdx.x; token < tokens; token += gridDim.x) {
     if constexpr (PER_TOKEN) load_modulation(token);
-    uint4* slots = ring + stage * INPUTS * 2 * THREADS;
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
     float v[16], branch[16];
     asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 1) : "memory");
     __syncwarp();
-    take(v, slots);
-    if constexpr (BRANCH) take(branch, slots + 2 * THREADS);
+    chunks.take(v, stage);
+    if constexpr (BRANCH) chunks.take(branch, stage + Chunks::ROW_BYTES);
     __syncwarp();
-    prefetch(slots, token + STAGES * gridDim.x);
+    prefetch(stage, token + STAGES * gridDim.x);
+    stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
 
     const u32 row = batch * tokens + token;
     if constexpr (BRANCH) {

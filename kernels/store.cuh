@@ -39,6 +39,11 @@ struct Writer {
     if constexpr (FORMAT == NVFP4) write_nvfp4(row, column, nvfp4(x));
   }
 
+  // Half a block, which only the unquantized form can take.
+  DEVICE void write(u32 row, u32 column, const Packed<8>& x) const {
+    x.store(to.dense + u64(row) * u32(to.dense_width) + column);
+  }
+
   // For a thread whose column lies past the values: zeros, if that is the padding of K.
   DEVICE void pad_columns(u32 row, u32 column) const {
     if (column >= to.columns) return;

@@ -108,10 +108,13 @@ def trace(call: Callable[[], Any], device: torch.device) -> dict[str, tuple[int,
     with torch.profiler.profile(activities=[activity]) as profiler:
         call()
         synchronize(device)
-    spans = defaultdict(list)
-    for event in profiler.events():
-        if event.device_type == kind:
-            spans[event.name].append(event.time_range.elapsed_us() / 1e3)
+    spans, busy_until = defaultdict(list), -math.inf
+    events = (event for event in profiler.events() if event.device_type == kind)
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        # A kernel may start early and wait for its predecessor, which has counted that time already.
+        start, end = event.time_range.start, event.time_range.end
+        spans[event.name].append((end - max(start, busy_until)) / 1e3)
+        busy_until = end
     if not spans:
         raise RuntimeError("the profiler saw no kernels: CUPTI cannot trace this device")
     return {name: (len(times), sum(times)) for name, times in spans.items()}

@@ -46,7 +46,7 @@ def _kernel(dtype: torch.dtype, form: stores.Form, add: bool, gelu: bool, smooth
 
 def _launch(x: Tensor, addend: Tensor | None, gelu: bool, smoothing: Tensor | None, *store: Any) -> None:
     batch, tokens, width = x.shape
-    form, fields = stores.arguments(x, x.dtype, *store)
+    form, fields = stores.arguments(x, x.shape, x.dtype, *store)
     x = launch.aligned(x)
     if addend is not None:
         launch.require(x, "The addend", addend, x.shape, x.dtype)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.errors import KernelError, OptionError
-from surgery.ops import activation, attention_hopper, attention_inputs, launch
+from surgery.ops import attention_hopper, attention_inputs, launch
 from surgery.ops import store as stores
+from surgery.ops.activation import activation
 from surgery.ops.operand import Operand, Store
 from surgery.ops.registry import STORE_SCHEMA, define
 
@@ -26,21 +27,21 @@ def backend(kind: str, device: torch.device, head_dim: int) -> str:
     """The kernel that runs `kind` ("fp8" or "int8"): "hopper", "cudnn", "triton" or "reference"."""
     if torch.device(device).type != "cuda":
         return "reference"
-    major = torch.cuda.get_device_capability(device)[0]
-    if major == 9 and head_dim == attention_inputs.TILE:
+    capability = torch.cuda.get_device_capability(device)
+    if capability[0] == 9 and head_dim == attention_inputs.TILE:
         return "hopper"
-    if kind == "int8":
-        if head_dim not in (64, 128):
-            raise OptionError(f'attention="int8" needs heads of 64 or 128, not {head_dim}; use "bf16"')
-        return "triton"
-    if major < 9:
-        raise OptionError('attention="fp8" needs a Hopper or Blackwell GPU; use "int8" or "bf16"')
-    if importlib.util.find_spec("cudnn") is None:
-        raise OptionError(
-            'attention="fp8" runs through cuDNN on this GPU: install the `cudnn` extra '
-            '(nvidia-cudnn-frontend), or use "int8" or "bf16"'
-        )
-    return "cudnn"
+    if kind == "fp8" and capability < (8, 9):
+        raise OptionError('attention="fp8" needs an Ada, Hopper or Blackwell GPU; use "int8" or "bf16"')
+    if kind == "fp8" and capability[0] in (9, 10):
+        if importlib.util.find_spec("cudnn") is None:
+            raise OptionError(
+                'attention="fp8" runs through cuDNN on this GPU: install the `cudnn` extra '
+                '(nvidia-cudnn-frontend), or use "int8" or "bf16"'
+            )
+        return "cudnn"
+    if head_dim not in (64, 128):
+        raise OptionError(f'attention="{kind}" needs heads of 64 or 128, not {head_dim}; use "bf16"')
+    return "triton"
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
@@ -97,20 +98,45 @@ def _launch(
         raise KernelError(f"Attention needs keys and whole heads of {head_dim}, but K is {list(k.shape)}")
     if not q.numel():
         return
-    if backend("int8" if int8 else "fp8", q.device, head_dim) != "hopper":
-        run_portable(q, k, _joined(v, more_v), scales, head_dim, *store)
+    if (kernel := backend("int8" if int8 else "fp8", q.device, head_dim)) != "hopper":
+        run_portable(kernel, q, k, _joined(v, more_v), scales, head_dim, *store)
     elif scales is None:
         attention_hopper.run(attention_inputs.for_int8(q, k, values), True, v.dtype, *store)
     else:
         attention_hopper.run(attention_inputs.for_fp8(q, k, values, scales), False, v.dtype, *store)
 
 
-def run_portable(q: Tensor, k: Tensor, v: Tensor, scales: Tensor | None, head_dim: int, *store: Any) -> None:
-    raise NotImplementedError
+def run_portable(
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, scales: Tensor | None, head_dim: int, *store: Any
+) -> None:
+    """Attention by "cudnn" or "triton", then the store as a kernel of its own."""
+    dense, codes, block_scales, scale, factor, column = store
+    width = q.shape[2]
+    out = v.new_empty(q.shape) if dense is None else dense[..., column : column + width]
+
+    def heads(*tensors: Tensor) -> list[Tensor]:
+        return [x.unflatten(-1, (-1, head_dim)) for x in tensors]
+
+    if kernel == "cudnn":
+        from surgery.ops import attention_cudnn
+
+        assert scales is not None
+        v_codes = activation(v, Store("e4m3", scales[2:], dense=False)).codes
+        assert v_codes is not None
+        q, k, v, result = heads(q, k, v_codes[..., :width], out)
+        attention_cudnn.run(q, k, v, scales, result)
+    else:
+        from surgery.ops import attention_triton  # a CPU-only torch has no Triton
+
+        q, k, v, result = heads(q, k, v, out)
+        attention_triton.run(q, k, v, result, scales)
+    if codes is not None:
+        activation(out, Store(None, scale, factor, into=Operand(None, codes, block_scales), column=column))
 
 
 _op = define(
-    f"attention(Tensor q, Tensor k, Tensor v, Tensor? more_v, Tensor? scales, int head_dim, {STORE_SCHEMA}) -> ()",
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? more_v, Tensor? scales, int head_dim, "
+    f"{STORE_SCHEMA}) -> ()",
     cpu=_reference,
     cuda=_launch,
 )

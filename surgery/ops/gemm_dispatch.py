@@ -12,8 +12,7 @@ from surgery.errors import KernelError, OptionError
 from surgery.ops import gemm, gemm_routes, gemm_triton, gemm_tuning, triton_jit
 from surgery.ops.expand import expand
 from surgery.ops.gemm_problem import Epilogue
-from surgery.ops.gemm_routes import Call, execute
-from surgery.ops.gemm_triton import Tiling
+from surgery.ops.gemm_routes import Call, Tiling, execute
 from surgery.ops.launch import aligned, require
 from surgery.ops.operand import Weight
 
@@ -25,7 +24,7 @@ MAX_PLANS = 1024
 class Plan(NamedTuple):
     route: str
     tiling: Tiling | None  # None: the library
-    # The Triton kernel, if it can read the caller's tensors as they are, and what the weight is expanded to.
+    # Our kernel, if it can read the caller's tensors as they are, and what the weight is expanded to.
     launch: Callable[..., None] | None = None
     expansion: torch.dtype | None = None
 
@@ -143,10 +142,13 @@ def _plan(call: Call, backend: str, key: tuple[Any, ...]) -> Plan:
     rows, columns = call.x.shape[0] * call.x.shape[1], call.weight.codes.shape[0]
     gpu = triton_jit.capability(device), triton_jit.processors(device)
     ranking = gemm_triton.ranked(*gpu, rows, columns, epilogue.gelu, epilogue.residual is not None)
+    default: Tiling
     lowest, default = ranking[0]
-    choice = None if backend == "cublas" else default
+    choice: Tiling | None = None if backend == "cublas" else default
     if backend == "auto":
         options: dict[str, Tiling | None] = {t.name: t for cost, t in ranking if cost <= PLAUSIBLE * lowest}
+        if (hopper := gemm_routes.hopper_tiling(call)) is not None:  # rarely beaten: one rival will do
+            options, default = {hopper.name: hopper, default.name: default}, hopper
         if call.route != "decoded":  # there the library needs a second pass, over an FP32 result
             options["cublas"] = None
         candidates = {name: functools.partial(execute, call, tiling) for name, tiling in options.items()}
@@ -172,7 +174,7 @@ def _prepared(call: Call, tiling: Tiling | None) -> Plan:
     if copied or any(tensor is not None and aligned(tensor) is not tensor for tensor in inputs):
         return Plan(route, tiling)
     expansion = None if product.w is weight.codes or product.w is weight.expanded else product.w.dtype
-    return Plan(route, tiling, gemm_triton.prepare(product, epilogue, dtype, tiling), expansion)
+    return Plan(route, tiling, gemm_routes.prepare(product, epilogue, dtype, tiling), expansion)
 
 
 def _shape(call: Call) -> gemm_tuning.Shape:

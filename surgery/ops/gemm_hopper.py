@@ -1,27 +1,39 @@
-"""Launches our FP8 GEMM for Hopper, which reads packed NVFP4 weights directly (kernels/gemm.cu)."""
+"""Tilings and launch of our FP8 GEMM for Hopper (kernels/gemm.cu)."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from surgery.ops import launch
 from surgery.ops import store as stores
-from surgery.ops.gemm_problem import Epilogue
+from surgery.ops.gemm_problem import Epilogue, Product
 from surgery.ops.jit import Kernel
-from surgery.ops.operand import Weight
-from surgery.ops.tensor_map import tensor_map
+from surgery.ops.tensor_map import encode
 
-CHANNELS = DEPTH = 128  # a tile's, and a step's
+CHANNELS = DEPTH = 128  # of a tile, and of a step
 _SHARED_BYTES = 227 * 1024
+_GROUP_ROWS = 2048  # rows of x that stay in L2 while the weights stream past
 
 
 class Tiling(NamedTuple):
     tokens: int
     cluster: int
-    packed: bool
+
+    @property
+    def name(self) -> str:
+        return f"hopper {self.tokens}x{CHANNELS}/{self.cluster}"
+
+
+def tiling_for(processors: int, rows: int, channels: int) -> Tiling:
+    """The fewest rows on the busiest SM. Under 160 rows a tile, shared memory is the limit instead."""
+
+    def cost(tokens: int) -> float:
+        waves = -(-(-(-rows // tokens) * channels // CHANNELS) // processors)
+        return waves * (max(tokens, 48 + 0.7 * tokens) + 6)
+
+    return Tiling(min(range(64, 257, 16), key=cost), 1 if channels // CHANNELS % 2 else 2)
 
 
 @functools.cache
@@ -35,24 +47,19 @@ def _kernel(
     several: bool = False,
 ) -> Kernel:
     """`several`: the residual or the gate is not one sample's, so each row finds its own."""
-    stage, packed_stage = (CHANNELS + tiling.tokens) * DEPTH, 9 * 1024
-    free = _SHARED_BYTES - 256 - 256 * tiling.tokens
-    stages = (free - 2 * packed_stage * tiling.packed) // stage
-    packed_stages = (free - stages * stage) // packed_stage if tiling.packed else 1
+    tokens = tiling.tokens
     return Kernel(
         "gemm.cu",
-        "gemm",
+        "gemm_fp8",
         threads=512,
-        layout=f"128s128s3q{launch.ROWS * 2}6qf4x{stores.LAYOUT}48x",
+        layout=f"128s128s2q{launch.ROWS * 2}6qf4x{stores.LAYOUT}56x",
         shared_bytes=_SHARED_BYTES,
         only="sm_90a",
         SHARED_BYTES=_SHARED_BYTES,
-        TOKENS=tiling.tokens,
-        MMA_TOKENS=tiling.tokens if tiling.tokens <= 192 else tiling.tokens // 2,
+        TOKENS=tokens,
+        MMA_TOKENS=tokens if tokens <= 192 else tokens // 2,
         CLUSTER=tiling.cluster,
-        PACKED=tiling.packed,
-        STAGES=stages,
-        PACKED_STAGES=packed_stages,
+        STAGES=(_SHARED_BYTES - 256 - 2 * CHANNELS * tokens) // ((CHANNELS + tokens) * DEPTH),
         HALF=launch.is_half(dtype),
         DENSE=form[0],
         FORMAT=form[1],
@@ -64,51 +71,56 @@ def _kernel(
     )
 
 
-def run(
-    tiling: Tiling, x: Tensor, weight: Weight, dtype: torch.dtype, epilogue: Epilogue, group: int = 8
-) -> None:
-    gelu, residual, gates, table, gate, *store = epilogue
-    (batch, tokens, depth), channels = x.shape, weight.codes.shape[0]
+def prepare(product: Product, epilogue: Epilogue, dtype: torch.dtype, tiling: Tiling) -> Callable[..., None]:
+    """The launch for any tensors of these shapes, strides and types. It takes `Product.addresses`."""
+    x, w, factor = product.x, product.w, product.factor
+    gelu, residual, gates, _, gate, *store = epilogue
+    (rows, depth), channels = x.shape, w.shape[0]
+    result = epilogue.dense if epilogue.codes is None else epilogue.codes
+    assert result is not None
+    batch, tokens, _ = result.shape
     form, fields = stores.arguments(x, (batch, tokens, channels), dtype, *store)
-    residual_rows = gate_rows = launch.NO_ROWS
-    table_at, several = 0, False
-    if residual is not None:
-        residual_rows, several = launch.rows(residual), batch > 1
-    if gates is not None:
+    column, store_sizes = epilogue.column, fields[4:]
+    codes_offset = column // 2 if form[1] == stores.NVFP4 else column
+
+    residual_strides = (0, 0) if residual is None else residual.stride()[:2]
+    gate_offset, table_offset, gate_strides = 0, 0, (0, 0)
+    if gates is not None and gate is not None:
+        gate_offset, table_offset = gate * gates.stride(-2) * gates.itemsize, gate * channels * 4
         per_token = gates.ndim == 4 and gates.shape[1] > 1
-        at = gates.data_ptr() + gate * gates.stride(-2) * gates.element_size()
-        gate_rows = (at, gates.stride(0) * (len(gates) > 1), gates.stride(1) * per_token)
-        table_at = 0 if table is None else table.data_ptr() + 4 * gate * channels
-        several |= per_token
-    kernel = _kernel(
-        tiling, dtype, form, gelu, residual is not None, None if gates is None else gates.dtype, several
-    )
+        gate_strides = (gates.stride(0) * (len(gates) > 1), gates.stride(1) * per_token)
+    several = residual is not None and (batch > 1 or any(gate_strides))
+    gate_dtype = None if gates is None else gates.dtype
+    kernel = _kernel(tiling, dtype, form, gelu, residual is not None, gate_dtype, several)
     function = launch.load(kernel, x.get_device())
-    w = weight.codes if tiling.packed or weight.expanded is None else weight.expanded
-    rows = batch * tokens
+
     row_tiles = -(-rows // tiling.tokens)
-    function(
-        min(row_tiles * channels // CHANNELS, function.resident_blocks),
-        1,
-        tensor_map(x.data_ptr(), (1, rows, depth), (0, depth), tiling.tokens // tiling.cluster, DEPTH),
-        tensor_map(w.data_ptr(), (1, *w.shape), (0, w.shape[1]), CHANNELS, DEPTH // (1 + tiling.packed)),
-        *map(launch.address, (weight.block_scales, weight.alpha, weight.bias)),
-        *residual_rows,
-        *gate_rows,
-        table_at,
-        tokens,
-        channels,
-        depth // DEPTH,
-        channels // weight.alpha.numel(),
-        -(-row_tiles // -(-row_tiles // group)),
-        1.0 if weight.block_scales is None else 48.0,
-        *fields,
-    )
+    group = -(-row_tiles // -(-rows // _GROUP_ROWS))
+    blocks = min(row_tiles * channels // CHANNELS, function.resident_blocks)
+    sizes = (tokens, channels, -(-depth // DEPTH), channels // product.segments, group, factor)
+    x_view = ((1, rows, depth), (0, x.stride(0), 1), (1, tiling.tokens // tiling.cluster, DEPTH))
+    w_view = ((1, channels, depth), (0, w.stride(0), 1), (1, CHANNELS, DEPTH))
+
+    def start(
+        x: int, w: int, _x_scales: int, _w_scales: int, dense: int, codes: int, block_scales: int,
+        alpha: int, bias: int, scale: int, residual: int, gates: int, table: int,
+    ) -> None:  # fmt: skip
+        function(
+            blocks, 1, encode(x, *x_view), encode(w, *w_view), alpha, bias,
+            residual, *residual_strides, gates + gate_offset, *gate_strides, table and table + table_offset,
+            *sizes, dense + 2 * column, codes + codes_offset, block_scales, scale, *store_sizes,
+        )  # fmt: skip
+
+    return start
+
+
+def run(product: Product, epilogue: Epilogue, dtype: torch.dtype, tiling: Tiling) -> None:
+    prepare(product, epilogue, dtype, tiling)(*product.addresses(epilogue))
 
 
 def variants() -> Iterator[Kernel]:
-    dense, e4m3, _ = stores.forms()
-    yield _kernel(Tiling(256, 2, True), torch.bfloat16, e4m3, gelu=True)
-    yield _kernel(Tiling(208, 1, True), torch.bfloat16, dense, residual=True, gate_dtype=torch.float32)
-    yield _kernel(Tiling(256, 2, False), torch.float16, dense, False, True, torch.float16, several=True)
-    yield _kernel(Tiling(144, 2, True), torch.bfloat16, dense)
+    dense, e4m3, nvfp4 = stores.forms()
+    yield _kernel(Tiling(256, 2), torch.bfloat16, e4m3, gelu=True)
+    yield _kernel(Tiling(208, 1), torch.bfloat16, dense, residual=True, gate_dtype=torch.float32)
+    yield _kernel(Tiling(192, 2), torch.float16, dense, False, True, torch.float16, several=True)
+    yield _kernel(Tiling(64, 2), torch.bfloat16, nvfp4)

@@ -21,6 +21,15 @@ class Product(NamedTuple):
     x_scales: Tensor | None = None
     w_scales: Tensor | None = None
 
+    def addresses(self, epilogue: "Epilogue") -> list[int]:
+        """What a prepared launch takes; 0 stands for no tensor."""
+        tensors = (
+            self.x, self.w, self.x_scales, self.w_scales,
+            epilogue.dense, epilogue.codes, epilogue.block_scales,
+            self.alpha, self.bias, epilogue.scale, epilogue.residual, epilogue.modulation, epilogue.table,
+        )  # fmt: skip
+        return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
     def segment(self, index: int) -> "Product":
         """The product for one alpha, with N padded to a multiple of 16."""
         rows = self.w.shape[0] // self.segments

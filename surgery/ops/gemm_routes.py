@@ -6,23 +6,25 @@
     decoded    NVFP4    NVFP4         16 bits, which hold code x block scale exactly
     dense      16 bits  either        16 bits
 
-A back end is a Triton tiling, or None for the library.
+A back end is a tiling of the Hopper or the Triton kernel, or None for the library.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from surgery import formats
-from surgery.ops import gemm_cublas, gemm_triton, norm, triton_jit
+from surgery.ops import gemm_cublas, gemm_hopper, gemm_triton, norm, triton_jit
 from surgery.ops.activation import activation
 from surgery.ops.expand import expand
 from surgery.ops.gemm import FP8_MODE_FACTOR
 from surgery.ops.gemm_problem import Epilogue, Product
-from surgery.ops.gemm_triton import Tiling
 from surgery.ops.launch import aligned
 from surgery.ops.operand import Modulation, Operand, Store, Weight
+
+Tiling = gemm_hopper.Tiling | gemm_triton.Tiling
 
 
 class Call(NamedTuple):
@@ -41,10 +43,31 @@ def route_of(x: Tensor, x_scales: Tensor | None) -> str:
 
 
 def is_one_kernel(call: Call, tiling: Tiling | None) -> bool:
-    """Whether one Triton kernel does product and epilogue."""
+    """Whether one kernel of ours does product and epilogue."""
+    if isinstance(tiling, gemm_hopper.Tiling):
+        return True
     columns, capability = call.weight.codes.shape[0], triton_jit.capability(call.x.get_device())
     whole = columns // _segments(call.weight) % 16 == 0
     return tiling is not None and whole and gemm_triton.fuses(call.epilogue, columns, capability)
+
+
+def hopper_tiling(call: Call) -> gemm_hopper.Tiling | None:
+    """The Hopper kernel's tiling for `call`, if it can serve it."""
+    device, (batch, tokens, _), columns = call.x.get_device(), call.x.shape, call.weight.codes.shape[0]
+    gates = call.epilogue.modulation
+    if call.route != "fp8" or triton_jit.capability(device) != 90:
+        return None
+    if columns % gemm_hopper.CHANNELS or columns // _segments(call.weight) % 16 or call.epilogue.column % 16:
+        return None
+    if gates is not None and gates.dtype not in (call.dtype, torch.float32):
+        return None
+    return gemm_hopper.tiling_for(triton_jit.processors(device), batch * tokens, columns)
+
+
+def prepare(product: Product, epilogue: Epilogue, dtype: torch.dtype, tiling: Tiling) -> Callable[..., None]:
+    if isinstance(tiling, gemm_hopper.Tiling):
+        return gemm_hopper.prepare(product, epilogue, dtype, tiling)
+    return gemm_triton.prepare(product, epilogue, dtype, tiling)
 
 
 def execute(call: Call, tiling: Tiling | None) -> None:
@@ -53,7 +76,7 @@ def execute(call: Call, tiling: Tiling | None) -> None:
     if tiling is not None and is_one_kernel(call, tiling):
         inputs = {name: getattr(epilogue, name) for name in ("residual", "modulation", "table")}
         epilogue = epilogue._replace(**{name: aligned(x) for name, x in inputs.items() if x is not None})
-        gemm_triton.run(product, epilogue, call.dtype, tiling)
+        prepare(product, epilogue, call.dtype, tiling)(*product.addresses(epilogue))
     elif columns // product.segments % 16:
         _finish(_padded(call, product, tiling), epilogue)
     elif epilogue.plain and epilogue.dense is not None and epilogue.dense.shape[2] == columns:
@@ -106,7 +129,8 @@ def _plain(call: Call, product: Product, tiling: Tiling | None, out: Tensor | No
     if tiling is None:
         gemm_cublas.run(product, out.view(-1, out.shape[2]))
     else:
-        gemm_triton.run(product, Epilogue(dense=out), call.dtype, tiling)
+        epilogue = Epilogue(dense=out)
+        prepare(product, epilogue, call.dtype, tiling)(*product.addresses(epilogue))
     return out
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from surgery.resources import cache_folder
+from surgery.resources import cache_folder, folder
 
 ROUNDS = 5
 # The first candidate is the fixed rule's. Another must beat it by more than the timing's noise.
@@ -80,7 +80,7 @@ def measure(candidates: Mapping[str, Callable[[], None]], rounds: int = ROUNDS) 
 def _software() -> str:
     import triton  # `choices` is also called where there is none
 
-    sources = (Path(__file__).with_name(f"gemm_{name}.py") for name in ("kernel", "triton", "cublas"))
+    sources = [*sorted(Path(__file__).parent.glob("gemm_*.py")), folder("kernels") / "gemm.cu"]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     return f"{torch.__version__} {triton.__version__} {digest}"
 

@@ -125,7 +125,7 @@ def _launch(
     *store: Any,
 ) -> None:
     batch, tokens, width = x.shape
-    form, fields = stores.arguments(x, x.dtype, *store)
+    form, fields = stores.arguments(x, x.shape, x.dtype, *store)
     x = launch.aligned(x)
     if branch is not None and total is not None:
         launch.require(x, "The branch", branch, x.shape, x.dtype)

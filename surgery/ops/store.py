@@ -62,6 +62,7 @@ def dequantize(operand: Operand, store: Store, width: int) -> Tensor:
 
 def arguments(
     x: Tensor,
+    shape: tuple[int, ...],
     dtype: torch.dtype,
     dense: Tensor | None,
     codes: Tensor | None,
@@ -70,25 +71,25 @@ def arguments(
     factor: float,
     column: int,
 ) -> tuple[Form, tuple[float, ...]]:
-    """The macros and the `Store` fields for a result of `dtype` that has `x`'s shape and device."""
-    batch, tokens, width = x.shape
+    """The macros and the `Store` fields for a result of `shape` and `dtype` on `x`'s device."""
+    batch, tokens, width = shape
     if (width | column) % formats.BLOCK:
         raise KernelError(f"Width {width} and column {column} must be multiples of {formats.BLOCK}")
     end = columns = column + width
     dense_at = codes_at = scales_at = scale_at = dense_width = padded_width = 0
     format = NONE
     if dense is not None:
-        dense_width = _operand_width(dense, x, dtype, end)
+        dense_width = _operand_width(dense, shape, dtype, end)
         dense_at = dense.data_ptr() + 2 * column
     if codes is not None:
         if scale is None or scale.get_device() != x.get_device():
             raise KernelError(f"Quantizing on {x.device} needs the layer's input scale on that device")
         scale_at = scale.data_ptr()
         if block_scales is None:
-            format, padded_width = E4M3, _operand_width(codes, x, torch.uint8, end)
+            format, padded_width = E4M3, _operand_width(codes, shape, torch.uint8, end)
             codes_at = codes.data_ptr() + column
         else:
-            format, padded_width = NVFP4, 2 * _operand_width(codes, x, torch.uint8, end // 2)
+            format, padded_width = NVFP4, 2 * _operand_width(codes, shape, torch.uint8, end // 2)
             codes_at, scales_at = codes.data_ptr() + column // 2, block_scales.data_ptr()
         columns = _last_column(end, padded_width)
     pointers = (dense_at, codes_at, scales_at, scale_at)
@@ -105,9 +106,8 @@ def _last_column(end: int, padded_width: int) -> int:
     return padded_width if padded_width - end < formats.TILE_COLUMNS else end
 
 
-def _operand_width(part: Tensor, x: Tensor, dtype: torch.dtype, needed: int) -> int:
+def _operand_width(part: Tensor, like: tuple[int, ...], dtype: torch.dtype, needed: int) -> int:
     batch, tokens, width = part.shape
-    like = x.shape
     if (
         batch != like[0]
         or tokens != like[1]

@@ -6,7 +6,6 @@ strides are packed once, and a call fills in only addresses.
 
 import contextlib
 import ctypes
-import functools
 import re
 import struct
 import threading
@@ -18,6 +17,7 @@ from cuda.bindings import driver
 from triton.compiler import CompiledKernel
 
 from surgery.errors import KernelError
+from surgery.ops import tensor_map
 from surgery.ops.launch import checked
 
 _MAP_BYTES = 128
@@ -88,44 +88,18 @@ class _TensorMap:
         self.view = driver.CUtensorMap(_ptr=at)
         self.address = 0
         span = box["elem_size"] * (1 + sum((size - 1) * step for size, step in zip(*matrix, strict=True)))
-        self.flags = ctypes.c_uint64.from_address(at + 8) if span < 2**17 and _older_driver() else None
+        self.movable = span >= tensor_map.SMALL_BYTES
 
     def point_at(self, address: int) -> None:
-        if self.address:
+        if self.address and self.movable:
             checked(driver.cuTensorMapReplaceAddress(self.view, address), "moving a tensor map")
         else:
-            encoded = self._encode(address)
-            ctypes.memmove(self.at, encoded.getPtr(), _MAP_BYTES)
-        if self.flags is not None:
-            self.flags.value &= ~(1 << 21)
+            box = self.box
+            encoded = tensor_map.encode(
+                address, *self.matrix, tuple(box["block_size"]), box["elem_size"], box["swizzle"]
+            )
+            ctypes.memmove(self.at, encoded, _MAP_BYTES)
         self.address = address
-
-    def _encode(self, address: int) -> Any:
-        (shape, strides), size = self.matrix, self.box["elem_size"]
-        types = driver.CUtensorMapDataType
-        result = driver.cuTensorMapEncodeTiled(
-            {1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16}[size],
-            len(shape),
-            address,
-            [driver.cuuint64_t(extent) for extent in reversed(shape)],
-            [driver.cuuint64_t(size * stride) for stride in reversed(strides[:-1])],
-            [driver.cuuint32_t(extent) for extent in reversed(self.box["block_size"])],
-            [driver.cuuint32_t(1)] * len(shape),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle(self.box["swizzle"]),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        return checked(result, f"a tensor map of {list(shape)}")
-
-
-@functools.cache
-def _older_driver() -> bool:
-    """Up to CUDA 13.1, the map of a tensor under 128 KB needs bit 21 of its second word cleared.
-
-    CUTLASS and newer Triton do the same.
-    """
-    return bool(checked(driver.cuDriverGetVersion(), "reading its version") <= 13010)
 
 
 class Launch:
@@ -185,9 +159,9 @@ class Launch:
         with self.lock:
             if stream != self.stream:
                 self.stream, self.config.hStream = stream, driver.CUstream(stream)
-            for tensor_map in self.maps:
-                if addresses[tensor_map.index] != tensor_map.address:
-                    tensor_map.point_at(addresses[tensor_map.index])
+            for view in self.maps:
+                if addresses[view.index] != view.address:
+                    view.point_at(addresses[view.index])
             self.addresses.pack_into(self.buffer, 0, *addresses)
             result = driver.cuLaunchKernelEx(self.config, function.handle, self.places_at, 0)
         if result[0]:

@@ -67,7 +67,7 @@ def move(value, device):
         whole = value.as_strided((value.untyped_storage().nbytes() // value.itemsize,), (1,), 0)
         return whole.to(device, copy=True).as_strided(value.shape, value.stride(), value.storage_offset())
     if isinstance(value, tuple):
-        return type(value)(*(move(item, device) for item in value))
+        return getattr(type(value), "_make", tuple)(move(item, device) for item in value)
     return value
 
 

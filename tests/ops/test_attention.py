@@ -76,6 +76,19 @@ def test_stores_what_the_quantizer_would(kind, form):
 
 
 @gpu
+@pytest.mark.parametrize(("kind", "kernel"), [("fp8", "cudnn"), ("fp8", "triton"), ("int8", "triton")])
+def test_the_kernels_for_other_gpus_fill_the_same_store(monkeypatch, kind, kernel):
+    if kernel == "cudnn":
+        pytest.importorskip("cudnn")
+    monkeypatch.setattr("surgery.ops.attention.backend", lambda *_: kernel)
+    q, k, v = normal(2, 333, 3 * 256).chunk(3, -1)
+    store = store_for("nvfp4", 0.6, dense=True)
+    found, expected = both(attend, kind, q, k, (v[:, :7], v[:, 7:]), store)
+    assert error(found.dense, expected.dense) < 0.045  # on Hopper, cuDNN also rounds its output to E4M3
+    assert_equal(found, activation(found.dense, store))
+
+
+@gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("spread", [0.0, 0.3])
 def test_no_drift_over_75600_keys(kind, spread):

@@ -13,7 +13,6 @@ from surgery.ops import gemm_cublas, gemm_tuning
 from surgery.ops.gemm_problem import Product
 from tests.ops.gemm_cases import make_case, move
 
-triton = pytest.importorskip("triton")
 gemm_triton = pytest.importorskip("surgery.ops.gemm_triton")
 triton_launch = pytest.importorskip("surgery.ops.triton_launch")
 
@@ -48,9 +47,11 @@ def test_compiles_to_native_instructions_and_fits(capability):
 
 
 def test_hopper_neither_spills_nor_serializes(tmp_path):
+    from triton.backends.nvidia.compiler import get_ptxas
+
     for features, tiling in gemm_triton.variants(90):
         (tmp_path / "gemm.ptx").write_text(gemm_triton.compile_for(90, features, tiling).asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "gemm.ptx"]
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "gemm.ptx"]
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
         assert " 0 bytes spill stores" in report and "serialized" not in report, (features, report)
 
@@ -87,8 +88,8 @@ def test_nvfp4_library_call_passes_torch_meta_checks(rows, depth, columns, segme
     out = codes.new_empty((rows, columns), dtype=torch.bfloat16)
     gemm_cublas.run(product, out)
     assert calls == [True] * segments
-    with pytest.raises((RuntimeError, ValueError), match="scale"):  # the checks do run on this device
-        gemm_cublas.run(product._replace(x_scales=scales[:64]), out)
+    with pytest.raises(RuntimeError):  # the checks do run on this device
+        gemm_cublas.run(product._replace(x=codes[:, :24]), out)
 
 
 def test_scale_layout_is_modelopts_swizzled_export(export):

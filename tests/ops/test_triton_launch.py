@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from surgery.errors import KernelError
+from surgery.ops import tensor_map
 from surgery.ops.gemm_problem import Epilogue, Product
 
 gemm_triton = pytest.importorskip("surgery.ops.gemm_triton")
@@ -51,7 +52,8 @@ def launches(monkeypatch):
     monkeypatch.setattr(driver, "cuTensorMapEncodeTiled", encode)
     monkeypatch.setattr(driver, "cuTensorMapReplaceAddress", replace)
     monkeypatch.setattr(driver, "cuLaunchKernelEx", launch)
-    monkeypatch.setattr(triton_launch, "_older_driver", lambda: True)
+    monkeypatch.setattr(driver, "cuDriverGetVersion", lambda: (0, 13000))
+    monkeypatch.setattr("surgery.ops.tensor_map.encode", tensor_map.encode.__wrapped__)
     monkeypatch.setattr(
         torch._C, "_cuda_getCurrentRawStream", lambda device: 40 + len(launches), raising=False
     )

@@ -1,0 +1,232 @@
+// The FP8 GEMM for Hopper:
+//
+//   y = round(factor * alpha[segment] * (x @ w^T) + bias)
+//   store(round(gelu(y)))  GELU      or     store(round(residual + y * gate))  RESIDUAL, GATE
+//
+// x is E4M3 [rows, K] and w is E4M3 [channels, K]; channels is a multiple of 128.
+//
+// A block is persistent and takes tiles of 128 channels by TOKENS rows. It computes the transpose,
+// w x^T, since an MMA's second dimension is free: TOKENS is chosen to fill the last wave. Three
+// roles, joined by barriers:
+//
+//   load       one thread streams both operands; each block of a cluster multicasts a share of x
+//   multiply   two warpgroups of 64 channels; they leave y in shared memory, transposed back
+//   finish     one warpgroup applies the epilogue and stores y while the next tile is multiplied
+//
+// NVFP4 weights are expanded beforehand. Doing it here, once per tile, measured a fifth slower than
+// that extra pass: one warpgroup cannot keep up, and shared memory has little bandwidth to spare.
+#include "hopper.cuh"
+#include "store.cuh"
+
+constexpr int W_BYTES = 128 * 128, STAGE_BYTES = W_BYTES + TOKENS * 128;
+constexpr int Y_AT = STAGES * STAGE_BYTES, BARRIERS_AT = Y_AT + TOKENS * 256;
+static_assert(TOKENS % 16 == 0 && BARRIERS_AT + 16 * (STAGES + 1) <= SHARED_BYTES);
+
+#if FLOAT_GATE
+using Gate = float;
+#else
+using Gate = u16;
+#endif
+
+struct Params {
+  TensorMap x, w;
+  const float* alpha;
+  const u16* bias;
+  Rows<const u16> residual;
+  Rows<const Gate> gate;  // at the gate's row; a stride is zero where the gate is shared
+  const float* table;     // likewise, or null
+  i64 tokens;             // rows per sample
+  i64 channels, steps, segment_channels, group;
+  alignas(8) float factor;
+  Store store;
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+extern __shared__ __align__(1024) u8 memory[];
+
+struct Shared {
+  u32 base = shared_address(memory);
+  DEVICE u32 w(u32 stage) const { return base + stage * STAGE_BYTES; }
+  DEVICE u32 x(u32 stage) const { return w(stage) + W_BYTES; }
+  // Barriers come in pairs, full and empty: the operands' ring, then y.
+  DEVICE Barrier full(u32 slot) const { return {base + BARRIERS_AT + 16 * slot}; }
+  DEVICE Barrier empty(u32 slot) const { return {full(slot).address + 8}; }
+};
+constexpr int Y_SLOT = STAGES;
+
+// A block's n-th tile. Tiles go by groups of row tiles, rows fastest, so that L2 serves both operands.
+struct Tile {
+  u32 row, channel;
+
+  static DEVICE u32 row_tiles(const Params& p) { return (u32(p.store.rows) + TOKENS - 1) / TOKENS; }
+  static DEVICE u32 count(const Params& p) {
+    return (row_tiles(p) * (u32(p.channels) / 128) - blockIdx.x + gridDim.x - 1) / gridDim.x;
+  }
+  DEVICE Tile(const Params& p, u32 n) {
+    const u32 index = (blockIdx.x + n * gridDim.x) / CLUSTER, group = p.group;
+    const u32 per_group = group * (u32(p.channels) / (128 * CLUSTER));
+    const u32 first = index / per_group * group, height = min(row_tiles(p) - first, group);
+    row = (first + index % per_group % height) * TOKENS;
+    channel = (index % per_group / height * CLUSTER + blockIdx.x % CLUSTER) * 128;
+  }
+};
+
+DEVICE void load(const Params& p, Shared shared) {
+  const u32 share = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
+  Ring<STAGES> ring;
+  for (u32 n = 0, count = Tile::count(p); n < count; ++n) {
+    const Tile tile(p, n);
+    for (u32 step = 0; step < u32(p.steps); ++step, ring.advance()) {
+      const Barrier full = shared.full(ring.stage);
+      shared.empty(ring.stage).wait(ring.lap ^ 1);
+      full.arrive_expecting(STAGE_BYTES);
+      copy_box<CLUSTER>(shared.x(ring.stage) + share * 128, p.x, step * 128, tile.row + share, 0, full);
+      copy_box<1>(shared.w(ring.stage), p.w, step * 128, tile.channel, 0, full);
+    }
+  }
+}
+
+// y is [TOKENS][128] in 16-byte chunks, placed so that neither its writers nor its readers conflict.
+DEVICE u32 y_offset(u32 token, u32 chunk) { return Y_AT + token * 256 + (chunk ^ token % 8 ^ chunk / 8) * 16; }
+
+// The epilogue of one tile, by THREADS threads. A quantizing thread needs a whole block of 16;
+// otherwise 8 columns each make every access a run of full sectors.
+template <int THREADS>
+DEVICE void finish(const Params& p, const Tile& tile, u32 thread) {
+  constexpr int N = FORMAT ? 16 : 8, ROWS = THREADS * N / 128, BATCH = RESIDUAL ? 4 : 32 / N;
+  static_assert(!RESIDUAL || !FORMAT);
+  const u32 chunk = thread % (128 / N) * (N / 8), column = tile.channel + 8 * chunk, tokens = p.tokens;
+  const u32 height = min(u32(p.store.rows) - tile.row, TOKENS);
+  const Writer writer(p.store);
+  float gate[N];
+  const auto load_gate = [&](u32 row) {
+    float table[N] = {};
+    load_values(gate, p.gate.row(row / tokens, row % tokens) + column);
+    if (p.table) load_values(table, p.table + column);
+    UNROLL for (int i = 0; i < N; ++i) gate[i] += table[i];
+  };
+  if constexpr (GATE && !SEVERAL) load_gate(0);
+
+  _Pragma("unroll 1") for (u32 first = thread / (128 / N); first < height; first += BATCH * ROWS) {
+    Packed<N> y[BATCH], residual[BATCH];
+    UNROLL for (int b = 0; b < BATCH; ++b) {
+      const u32 token = min(first + b * ROWS, height - 1), row = tile.row + token;
+      if constexpr (RESIDUAL)
+        residual[b] = Packed<N>::load((SEVERAL ? p.residual.row(row / tokens, row % tokens) : p.residual.row(0, row)) + column);
+      UNROLL for (int c = 0; c < N / 8; ++c) {
+        const auto eight = Packed<8>::load(memory + y_offset(token, chunk + c));
+        UNROLL for (int i = 0; i < 4; ++i) y[b].pair[4 * c + i] = eight.pair[i];
+      }
+    }
+    UNROLL for (int b = 0; b < BATCH; ++b) {
+      const u32 row = tile.row + first + b * ROWS;
+      if (first + b * ROWS >= height) break;
+      float v[N], stream[N];
+      y[b].to(v);
+      if constexpr (GELU) UNROLL for (int i = 0; i < N; ++i) v[i] = gelu_tanh(v[i]);
+      if constexpr (GATE && SEVERAL) load_gate(row);
+      if constexpr (RESIDUAL) {
+        residual[b].to(stream);
+        UNROLL for (int i = 0; i < N; ++i) v[i] = stream[i] + (GATE ? __fmul_rn(v[i], gate[i]) : v[i]);
+      }
+      writer.write(row, column, GELU || RESIDUAL ? Packed<N>::from(v) : y[b]);
+    }
+  }
+}
+
+// All tiles but the last are this warpgroup's alone. Nothing hides the last, so the multipliers join in.
+DEVICE void finish_tiles(const Params& p, Shared shared) {
+  const u32 thread = threadIdx.x % 128, count = Tile::count(p);
+  for (u32 n = 0; n < count; ++n) {
+    const Tile tile(p, n);
+    if constexpr (RESIDUAL && !SEVERAL)
+      for (u32 i = thread; i < 2 * TOKENS && tile.row + i / 2 < u32(p.store.rows); i += 128)
+        asm volatile("prefetch.global.L2 [%0];" :: "l"(p.residual.row(0, tile.row + i / 2) + tile.channel + i % 2 * 64));
+    shared.full(Y_SLOT).wait(n % 2);
+    if (n + 1 == count) return finish<384>(p, tile, 256 + thread);
+    finish<128>(p, tile, thread);
+    __syncwarp();
+    release<1>(shared.empty(Y_SLOT));
+  }
+}
+
+// ptxas wants each instruction to fit the 128 registers that a thread starts with, so a wide tile takes two.
+constexpr int PARTS = TOKENS / MMA_TOKENS;
+static_assert(MMA_TOKENS <= 192 && PARTS * MMA_TOKENS == TOKENS);
+#define MMA_OF(n) \
+  "{.reg .pred add; setp.ne.u32 add, %98, 0; wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" \
+  SUMS_##n "}, %96, %97, add, 1, 1;}"
+#define MMA(n) MMA_OF(n)
+
+DEVICE void multiply(const Params& p, Shared shared) {
+  const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0), count = Tile::count(p);
+  Ring<STAGES> ring;
+  for (u32 n = 0; n < count; ++n) {
+    const u32 channel = Tile(p, n).channel + warp * 16 + lane / 4;
+    const float alpha = p.alpha[channel / u32(p.segment_channels)];
+    const u32 bias[2] = {p.bias ? p.bias[channel] : 0u, p.bias ? p.bias[channel + 8] : 0u};
+    u32 sums[PARTS][96];  // the instruction names only the first MMA_TOKENS / 2
+    u32 previous = 0;
+    _Pragma("unroll 1") for (u32 step = 0; step < u32(p.steps); ++step, ring.advance()) {
+      const u32 w = operand_at(shared.w(ring.stage) + warp / 4 * (W_BYTES / 2)), x = operand_at(shared.x(ring.stage));
+      shared.full(ring.stage).wait(ring.lap);
+      mma_begin();
+      UNROLL for (int i = 0; i < 4; ++i)
+        UNROLL for (int part = 0; part < PARTS; ++part)
+          asm volatile(MMA(MMA_TOKENS)
+                       : MMA_64("+r", sums[part]), MMA_16("+r", sums[part], 64), MMA_16("+r", sums[part], 80)
+                       : "l"(descriptor(w + 2 * i)), "l"(descriptor(x + 2 * i + part * MMA_TOKENS * 8)), "r"(i | step));
+      mma_commit();
+      mma_wait<1>();
+      if (step) release<CLUSTER>(shared.empty(previous));
+      previous = ring.stage;
+    }
+    UNROLL for (int part = 0; part < PARTS; ++part) mma_wait<0>(sums[part]);
+    release<CLUSTER>(shared.empty(previous));
+
+    const float scale = alpha * p.factor, offset[2] = {unpack(bias[0]).x, unpack(bias[1]).x};
+    const auto pair = [&](int i) {
+      const u32* sum = sums[i / (MMA_TOKENS / 4)] + i % (MMA_TOKENS / 4) * 2;
+      return pack(fmaf(__uint_as_float(sum[0]), scale, offset[i % 2]), fmaf(__uint_as_float(sum[1]), scale, offset[i % 2]));
+    };
+    const u32 y = shared.base + y_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+    shared.empty(Y_SLOT).wait(n % 2 ^ 1);
+    UNROLL for (int i = 0; i < TOKENS / 16; ++i)
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                   :: "r"(y + i * 16 * 256), "r"(pair(4 * i)), "r"(pair(4 * i + 1)), "r"(pair(4 * i + 2)), "r"(pair(4 * i + 3))
+                   : "memory");
+    __syncwarp();
+    release<1>(shared.full(Y_SLOT));
+  }
+  shared.full(Y_SLOT).wait((count - 1) % 2);
+  finish<384>(p, Tile(p, count - 1), threadIdx.x);
+}
+
+extern "C" __global__ void __launch_bounds__(512, 1)
+#if CLUSTER > 1
+__cluster_dims__(CLUSTER, 1, 1)
+#endif
+gemm_fp8(const __grid_constant__ Params p) {
+  const Shared shared;
+  if (shared.base % 1024) __trap();  // the swizzles assume it
+  if (const u32 slot = threadIdx.x; slot <= Y_SLOT) {  // arrivals count warps
+    shared.full(slot).init(slot < STAGES ? 1 : 8);
+    shared.empty(slot).init(slot < STAGES ? 8 * CLUSTER : 4);
+    publish_shared();
+  }
+  sync_cluster<CLUSTER>();
+  if (threadIdx.x == 384) prefetch(p.x), prefetch(p.w);
+  await_predecessor();
+  Writer(p.store).pad_rows();
+
+  if (threadIdx.x < 256) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 168;");
+    multiply(p, shared);
+  } else if (threadIdx.x < 384) {
+    finish_tiles(p, shared);
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x < 416 && elected()) load(p, shared);
+  }
+  if constexpr (CLUSTER > 1) leave_cluster();
+}
