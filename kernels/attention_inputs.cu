@@ -2,8 +2,9 @@
 // head; a warp takes 16 of the tokens, and a lane 4 of the channels.
 //
 //   V   E4M3, transposed, as the 16 KB image of the shared-memory tile: a row per channel, in the
-//       128-byte swizzle, keys in accumulator order, zeros past the last. With INT8 each channel
-//       has its own scale; otherwise the checkpoint's applies.
+//       128-byte swizzle, zeros past the last key. Keys are in the order in which the accumulator
+//       holds P, and channels in the one that leaves each thread runs of 16 of the output. With INT8
+//       each channel has its own scale; otherwise the checkpoint's applies.
 //   Q   INT8 only: a scale per token.
 //   K   INT8 only: less its mean over tokens, which softmax ignores. The 32 keys of a tile whose
 //       scores one thread receives (token % 8 / 2 is equal) share a scale, which is then free to apply.
@@ -151,7 +152,8 @@ struct Tile {
       const Divisor by_scale(scale[c]);
       const auto key = [&](int i) { return by_scale(c % 2 ? unpack(x[i].pair[c / 2]).y : unpack(x[i].pair[c / 2]).x); };
       const auto four = [&](int t) { return encode_e4m3(key(2 * t), key(2 * t + 1), key(2 * t + 8), key(2 * t + 9)); };
-      image[channel * 8 + (warp ^ channel % 8)] = make_uint4(four(0), four(1), four(2), four(3));
+      const u32 row = (channel & 0x41) | (channel >> 3 & 6) | (channel << 2 & 0x38);
+      image[row * 8 + (warp ^ row % 8)] = make_uint4(four(0), four(1), four(2), four(3));
     }
     __syncthreads();
     uint4* target = reinterpret_cast<uint4*>(p.v_tiles) + (plane() * tiles + index) * 1024;

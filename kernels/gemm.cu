@@ -174,7 +174,7 @@ DEVICE void multiply(const Params& p, Shared shared) {
       UNROLL for (int i = 0; i < 4; ++i)
         UNROLL for (int part = 0; part < PARTS; ++part)
           asm volatile(MMA(MMA_TOKENS)
-                       : MMA_64("+r", sums[part]), MMA_16("+r", sums[part], 64), MMA_16("+r", sums[part], 80)
+                       : MMA_64("+r", sums[part]), MMA_32("+r", sums[part], 64)
                        : "l"(descriptor(w + 2 * i)), "l"(descriptor(x + 2 * i + part * MMA_TOKENS * 8)), "r"(i | step));
       mma_commit();
       mma_wait<1>();

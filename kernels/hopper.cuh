@@ -119,7 +119,8 @@ DEVICE void mma_wait(u32 (&result)[N]) {
 // row (lane / 4 + 8 h) of its warp's 16, column 8 i + 2 (lane % 4) + e.
 #define MMA_4(kind, d, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
 #define MMA_16(kind, d, i) MMA_4(kind, d, i), MMA_4(kind, d, i + 4), MMA_4(kind, d, i + 8), MMA_4(kind, d, i + 12)
-#define MMA_64(kind, d) MMA_16(kind, d, 0), MMA_16(kind, d, 16), MMA_16(kind, d, 32), MMA_16(kind, d, 48)
+#define MMA_32(kind, d, i) MMA_16(kind, d, i), MMA_16(kind, d, i + 16)
+#define MMA_64(kind, d) MMA_32(kind, d, 0), MMA_32(kind, d, 32)
 // The operand list of an accumulator that is n columns wide.
 #define SUMS_8 "%0, %1, %2, %3"
 #define SUMS_16 SUMS_8 ", %4, %5, %6, %7"

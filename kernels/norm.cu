@@ -12,7 +12,15 @@
 
 constexpr int WARPS = (WIDTH + 511) / 512, THREADS = 32 * WARPS;
 constexpr int INPUTS = BRANCH ? 2 : 1;
+// Rounding to NVFP4 is half the work. It waits for the next row, and fills the time that its statistics take.
+constexpr bool DEFER = FORMAT == NVFP4 && NORMALIZE && !BRANCH && !NODEFER;
 static_assert(WIDTH % 16 == 0 && THREADS <= 1024);
+
+#if __CUDA_ARCH__ >= 900
+#define AWAIT_PHASE "mbarrier.try_wait"
+#else
+#define AWAIT_PHASE "mbarrier.test_wait"
+#endif
 
 #if FLOAT_VALUES
 using Value = float;
@@ -65,38 +73,52 @@ struct Chunks {
   }
 };
 
-// Means over the row of two quantities; each half of a warp reduces one of them. Successive calls
-// alternate between two buffers, so one barrier is enough.
-struct RowMeans {
+// The row's mean and mean square; each half of a warp reduces one of them. A warp posts its share,
+// may do other work, and then collects. Rows alternate between two buffers, so one barrier is enough.
+struct Moments {
   static constexpr int SLOTS = (WARPS + 3) / 4 * 4;
-  float (*partial)[2][SLOTS];
-  int turn = 0;
+  struct Exchange {
+    alignas(16) float partial[2][2][SLOTS];
+    u64 barrier;
+  };
+  Exchange& shared;
+  u32 turn = 0, side = threadIdx.x / 16 % 2;
+  u64 phase;
 
-  DEVICE float2 operator()(float first, float second) {
-    const int side = threadIdx.x / 16 % 2;
-    const float kept = (side ? second : first) + __shfl_xor_sync(WARP, side ? first : second, 16);
-    float* sums = partial[turn ^= 1][side];
-    const float warp_sum = lane_sum<16>(kept);
-    if (threadIdx.x % 16 == 0) sums[threadIdx.x / 32] = warp_sum;
+  DEVICE explicit Moments(Exchange& exchange) : shared(exchange) {
+    if (threadIdx.x == 0)
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(&shared.barrier)), "n"(THREADS) : "memory");
     __syncthreads();
+  }
+
+  DEVICE void post(const float (&v)[16], bool active) {
+    float sum = 0, squares = 0;
+    UNROLL for (int i = 0; i < 16; ++i) sum += v[i], squares = fmaf(v[i], v[i], squares);
+    if (!active) sum = squares = 0;
+    const float warp_sum = lane_sum<16>((side ? squares : sum) + __shfl_xor_sync(WARP, side ? sum : squares, 16));
+    turn ^= 1;
+    if (threadIdx.x % 16 == 0) shared.partial[turn][side][threadIdx.x / 32] = warp_sum;
+    asm volatile("mbarrier.arrive.shared.b64 %0, [%1];" : "=l"(phase) : "r"(shared_address(&shared.barrier)) : "memory");
+  }
+
+  DEVICE float2 collect() const {
+    asm volatile("{.reg .pred done; again: " AWAIT_PHASE ".shared.b64 done, [%0], %1; @!done bra again;}"
+                 :: "r"(shared_address(&shared.barrier)), "l"(phase) : "memory");
     float all[SLOTS];
-    load_values(all, sums);
+    load_values(all, shared.partial[turn][side]);
     UNROLL for (int step = 1; step < WARPS; step *= 2)
       UNROLL for (int i = 0; i + step < WARPS; i += 2 * step) all[i] += all[i + step];
     return make_float2(__shfl_sync(WARP, all[0], 0) * (1.0f / WIDTH), __shfl_sync(WARP, all[0], 16) * (1.0f / WIDTH));
   }
 };
 
-DEVICE void normalize(float (&v)[16], bool active, float eps, RowMeans& row_means) {
-  const auto moments = [&] {
-    float sum = 0, squares = 0;
-    UNROLL for (int i = 0; i < 16; ++i) sum += v[i], squares = fmaf(v[i], v[i], squares);
-    return row_means(active ? sum : 0, active ? squares : 0);
-  };
-  float2 m = moments();
+// For values whose moments have been posted.
+DEVICE void normalize(float (&v)[16], bool active, float eps, Moments& moments) {
+  float2 m = moments.collect();
   if (m.x * m.x > 0.5f * m.y) {  // the mean dominates and the variance would cancel: centre, and redo
     UNROLL for (int i = 0; i < 16; ++i) v[i] -= m.x;
-    m = moments();
+    moments.post(v, active);
+    m = moments.collect();
   }
   float gain;
   asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(gain) : "f"(fmaxf(fmaf(-m.x, m.x, m.y), 0) + eps));
@@ -106,8 +128,8 @@ DEVICE void normalize(float (&v)[16], bool active, float eps, RowMeans& row_mean
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(const __grid_constant__ Params p) {
   extern __shared__ uint4 ring[];  // [STAGES][INPUTS][2 * THREADS]
-  __shared__ alignas(16) float partial[2][2][RowMeans::SLOTS];
-  RowMeans row_means{partial};
+  __shared__ Moments::Exchange exchange;
+  Moments moments(exchange);
   const u32 batch = blockIdx.y, column = threadIdx.x * 16, tokens = p.tokens;
   const bool active = WIDTH % 512 == 0 || column < WIDTH;
   await_predecessor();
@@ -153,8 +175,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
   const Writer writer(p.store);
   writer.pad_rows();
 
-  u32 stage = 0;  // in bytes
-  for (u32 token = blockIdx.x; token < tokens; token += gridDim.x) {
+  Packed<16> result;
+  const auto store = [&](u32 row) {
+    if (active) writer.write(row, column, result);
+    else writer.pad_columns(row, column);
+  };
+  u32 stage = 0, token = blockIdx.x;  // `stage` counts bytes
+  for (; token < tokens; token += gridDim.x) {
     if constexpr (PER_TOKEN) load_modulation(token);
     float v[16], branch[16];
     asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 1) : "memory");
@@ -172,11 +199,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
       if (active) sum.store(p.sum + u64(row) * WIDTH + column);
       sum.to(v);
     }
-    if constexpr (NORMALIZE) normalize(v, active, p.eps, row_means);
+    if constexpr (NORMALIZE) moments.post(v, active);
+    if (DEFER && token != blockIdx.x) store(row - gridDim.x);
+    if constexpr (NORMALIZE) normalize(v, active, p.eps, moments);
     if constexpr (AFFINE || MODULATE) {
       UNROLL for (int i = 0; i < 16; ++i) v[i] = fmaf(v[i], multiplier[i], addend[i]);
     }
-    if (active) writer.write(row, column, Packed<16>::from(v));
-    else writer.pad_columns(row, column);
+    result = Packed<16>::from(v);
+    if constexpr (!DEFER) store(row);
   }
+  if constexpr (DEFER) store(batch * tokens + token - gridDim.x);
 }

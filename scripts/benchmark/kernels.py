@@ -39,8 +39,10 @@ def ceilings(settings: Settings, results: Results) -> None:
 
 
 def _copy(count: int, device: torch.device) -> Record:
+    """The faster of two ways: in a graph, the driver may give a large copy to its slower copy engines."""
     source = torch.randn(count, dtype=torch.bfloat16, device=device)
-    us, _ = timing.time_kernel(functools.partial(torch.empty_like(source).copy_, source), device)
+    call = functools.partial(torch.empty_like(source).copy_, source)
+    us = min(timing.time_kernel(call, device)[0], 1e3 * timing.time_calls(call, device, 0.05)[0]["ms"])
     return {"tb_s": 2 * source.nbytes / us / 1e6}
 
 

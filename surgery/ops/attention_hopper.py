@@ -12,8 +12,8 @@ from surgery.ops import store as stores
 from surgery.ops.attention_inputs import TILE, Inputs
 from surgery.ops.jit import Kernel
 
-TUNE = {}
-_SHARED_BYTES = 200 * 1024
+TUNE = {"LOCK": 1}
+_SHARED_BYTES = 215 * 1024
 # Pairs of blocks share each K and V tile, halving L2 traffic, but take queries 256 at a time.
 _PAIR_FROM_QUERIES = 4096
 
@@ -37,8 +37,8 @@ def _kernel(dtype: torch.dtype, form: stores.Form, int8: bool, cluster: int) -> 
     )
 
 
-def _map_of(x: Tensor, box_rows: int) -> bytes:
-    return tensor_map.encode(x.data_ptr(), x.shape, x.stride(), (1, box_rows, TILE))
+def _map_of(x: Tensor) -> bytes:
+    return tensor_map.encode(x.data_ptr(), x.shape, x.stride(), (1, TILE, TILE))
 
 
 def run(inputs: Inputs, int8: bool, dtype: torch.dtype, *store: Any) -> None:
@@ -48,7 +48,7 @@ def run(inputs: Inputs, int8: bool, dtype: torch.dtype, *store: Any) -> None:
     form, fields = stores.arguments(q, q.shape, dtype, *store)
     function = launch.load(_kernel(dtype, form, int8, cluster), q.get_device())
     clusters = min(batch * heads * -(-queries // (TILE * cluster)), function.resident_blocks // cluster)
-    maps = (_map_of(q, TILE), _map_of(k, TILE // cluster))
+    maps = _map_of(q), _map_of(k)
     sizes = (batch, heads, queries, k.shape[1])
     function(
         clusters * cluster, 1, *maps, inputs.v_tiles.data_ptr(), *inputs.scale_addresses, *sizes, *fields

@@ -106,6 +106,7 @@ def _kernel(
         PER_TOKEN=per_token,
         FLOAT_VALUES=float_values,
         STAGES=stages,
+        NODEFER=0,
         MIN_BLOCKS=max(640 // threads, 1),
     )
 
