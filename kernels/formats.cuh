@@ -83,7 +83,8 @@ DEVICE u32 encode_e2m1(const float* v) {
 // float with the exponent's high bits missing.
 constexpr float E2M1_BIAS = HALF ? 0x1p14f : 0x1p126f;
 DEVICE u32 decode_e2m1(u32 codes) {
-  return (codes << 12 & 0x80008000u) | (HALF ? codes << 9 & 0x0e000e00u : codes << 6 & 0x01c001c0u);
+  if constexpr (HALF) return (codes << 12 & 0x80008000u) | (codes << 9 & 0x0e000e00u);
+  return (codes & 0x000f000fu) * 0x1040 & 0x81c081c0u;  // both shifts in one multiplication
 }
 
 // The largest magnitude of a block, or NaN if it holds one.

@@ -1,9 +1,10 @@
 // The FP8 GEMM for Hopper:
 //
-//   y = round(factor * alpha[segment] * (x @ w^T) + bias)
+//   y = round(factor * alpha[segment] * (x @ w^T) + low @ up^T + bias)                 LOW_RANK
 //   store(round(gelu(y)))  GELU      or     store(round(residual + y * gate))  RESIDUAL, GATE
 //
-// x is E4M3 [rows, K] and w is E4M3 [channels, K]; channels is a multiple of 128.
+// x is E4M3 [rows, K] and w is E4M3 [channels, K]; channels is a multiple of 128. A LoRA's factors,
+// low and up, are 16-bit: they pass through the same ring, 64 ranks a step, into the same accumulator.
 //
 // A block is persistent and takes tiles of 128 channels by TOKENS rows. It computes the transpose,
 // w x^T, since an MMA's second dimension is free: TOKENS is chosen to fill the last wave. Three
@@ -30,13 +31,16 @@ using Gate = u16;
 
 struct Params {
   TensorMap x, w;
+#if LOW_RANK
+  TensorMap low, up;  // low is [rows, part, rank]: each part of the channels has its own
+#endif
   const float* alpha;
   const u16* bias;
   Rows<const u16> residual;
   Rows<const Gate> gate;  // at the gate's row; a stride is zero where the gate is shared
   const float* table;     // likewise, or null
   i64 tokens;             // rows per sample
-  i64 channels, steps, segment_channels, group;
+  i64 channels, steps, segment_channels, group, rank_steps, part_channels;
   alignas(8) float factor;
   Store store;
 };
@@ -76,13 +80,19 @@ DEVICE void load(const Params& p, Shared shared) {
   Ring<STAGES> ring;
   for (u32 n = 0, count = Tile::count(p); n < count; ++n) {
     const Tile tile(p, n);
-    for (u32 step = 0; step < u32(p.steps); ++step, ring.advance()) {
+    const auto fill = [&](const TensorMap& x, const TensorMap& w, u32 column, u32 second, u32 third) {
       const Barrier full = shared.full(ring.stage);
       shared.empty(ring.stage).wait(ring.lap ^ 1);
       full.arrive_expecting(STAGE_BYTES);
-      copy_box<CLUSTER>(shared.x(ring.stage) + share * 128, p.x, step * 128, tile.row + share, 0, full);
-      copy_box<1>(shared.w(ring.stage), p.w, step * 128, tile.channel, 0, full);
-    }
+      copy_box<CLUSTER>(shared.x(ring.stage) + share * 128, x, column, second, third, full);
+      copy_box<1>(shared.w(ring.stage), w, column, tile.channel, 0, full);
+      ring.advance();
+    };
+    for (u32 step = 0; step < u32(p.steps); ++step) fill(p.x, p.w, step * 128, tile.row + share, 0);
+#if LOW_RANK
+    for (u32 step = 0; step < u32(p.rank_steps); ++step)
+      fill(p.low, p.up, step * 64, tile.channel / u32(p.part_channels), tile.row + share);
+#endif
   }
 }
 
@@ -153,10 +163,39 @@ DEVICE void finish_tiles(const Params& p, Shared shared) {
 // ptxas wants each instruction to fit the 128 registers that a thread starts with, so a wide tile takes two.
 constexpr int PARTS = TOKENS / MMA_TOKENS;
 static_assert(MMA_TOKENS <= 192 && PARTS * MMA_TOKENS == TOKENS);
-#define MMA_OF(n) \
-  "{.reg .pred add; setp.ne.u32 add, %98, 0; wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" \
-  SUMS_##n "}, %96, %97, add, 1, 1;}"
-#define MMA(n) MMA_OF(n)
+#define MMA_OF(n, types, options) \
+  "{.reg .pred add; setp.ne.u32 add, %98, 0; wgmma.mma_async.sync.aligned.m64n" #n types " {" \
+  SUMS_##n "}, %96, %97, add, " options ";}"
+#define MMA(n, types, options) MMA_OF(n, types, options)
+
+// A tile's accumulators. The instruction names only the first MMA_TOKENS / 2 of each part.
+using Sums = u32[PARTS][96];
+
+// Takes `steps` stages from the ring: E4M3 ones that start the sums, or 16-bit ones that add to them.
+template <bool WIDE>
+DEVICE void accumulate(Sums& sums, Shared shared, Ring<STAGES>& ring, u32 steps, u32 warp) {
+  u32 previous = 0;
+  _Pragma("unroll 1") for (u32 step = 0; step < steps; ++step, ring.advance()) {
+    const u32 w = operand_at(shared.w(ring.stage) + warp / 4 * (W_BYTES / 2)), x = operand_at(shared.x(ring.stage));
+    shared.full(ring.stage).wait(ring.lap);
+    mma_begin();
+    UNROLL for (int i = 0; i < 4; ++i)
+      UNROLL for (int part = 0; part < PARTS; ++part) {
+#define ISSUE(types, options) \
+  asm volatile(MMA(MMA_TOKENS, types, options) : MMA_64("+r", sums[part]), MMA_32("+r", sums[part], 64) \
+               : "l"(descriptor(w + 2 * i)), "l"(descriptor(x + 2 * i + part * MMA_TOKENS * 8)), "r"(WIDE | i | step))
+        if constexpr (!WIDE) ISSUE("k32.f32.e4m3.e4m3", "1, 1");
+        else if constexpr (HALF) ISSUE("k16.f32.f16.f16", "1, 1, 0, 0");
+        else ISSUE("k16.f32.bf16.bf16", "1, 1, 0, 0");
+      }
+    mma_commit();
+    mma_wait<1>();
+    if (step) release<CLUSTER>(shared.empty(previous));
+    previous = ring.stage;
+  }
+  UNROLL for (int part = 0; part < PARTS; ++part) mma_wait<0>(sums[part]);
+  release<CLUSTER>(shared.empty(previous));
+}
 
 DEVICE void multiply(const Params& p, Shared shared) {
   const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0), count = Tile::count(p);
@@ -165,26 +204,17 @@ DEVICE void multiply(const Params& p, Shared shared) {
     const u32 channel = Tile(p, n).channel + warp * 16 + lane / 4;
     const float alpha = p.alpha[channel / u32(p.segment_channels)];
     const u32 bias[2] = {p.bias ? p.bias[channel] : 0u, p.bias ? p.bias[channel + 8] : 0u};
-    u32 sums[PARTS][96];  // the instruction names only the first MMA_TOKENS / 2
-    u32 previous = 0;
-    _Pragma("unroll 1") for (u32 step = 0; step < u32(p.steps); ++step, ring.advance()) {
-      const u32 w = operand_at(shared.w(ring.stage) + warp / 4 * (W_BYTES / 2)), x = operand_at(shared.x(ring.stage));
-      shared.full(ring.stage).wait(ring.lap);
-      mma_begin();
-      UNROLL for (int i = 0; i < 4; ++i)
-        UNROLL for (int part = 0; part < PARTS; ++part)
-          asm volatile(MMA(MMA_TOKENS)
-                       : MMA_64("+r", sums[part]), MMA_32("+r", sums[part], 64)
-                       : "l"(descriptor(w + 2 * i)), "l"(descriptor(x + 2 * i + part * MMA_TOKENS * 8)), "r"(i | step));
-      mma_commit();
-      mma_wait<1>();
-      if (step) release<CLUSTER>(shared.empty(previous));
-      previous = ring.stage;
+    Sums sums;
+    accumulate<false>(sums, shared, ring, p.steps, warp);
+    float scale = alpha * p.factor;
+    if constexpr (LOW_RANK) {
+      UNROLL for (int part = 0; part < PARTS; ++part)
+        UNROLL for (int i = 0; i < MMA_TOKENS / 2; ++i) sums[part][i] = __float_as_uint(__uint_as_float(sums[part][i]) * scale);
+      accumulate<true>(sums, shared, ring, p.rank_steps, warp);
+      scale = 1;
     }
-    UNROLL for (int part = 0; part < PARTS; ++part) mma_wait<0>(sums[part]);
-    release<CLUSTER>(shared.empty(previous));
 
-    const float scale = alpha * p.factor, offset[2] = {unpack(bias[0]).x, unpack(bias[1]).x};
+    const float offset[2] = {unpack(bias[0]).x, unpack(bias[1]).x};
     const auto pair = [&](int i) {
       const u32* sum = sums[i / (MMA_TOKENS / 4)] + i % (MMA_TOKENS / 4) * 2;
       return pack(fmaf(__uint_as_float(sum[0]), scale, offset[i % 2]), fmaf(__uint_as_float(sum[1]), scale, offset[i % 2]));

@@ -6,11 +6,11 @@
 // core MMA and up to 8 samples its B operand. Code x block scale is exact in 16 bits on both sides.
 // A sum may take K in any order, so x is laid out in shared memory in the order that codes decode in.
 //
-// A block takes 16 * GROUPS rows. Each group's SPLITS warps take turns along K, 128 columns at a
-// time, with DEPTH turns in flight; the first are requested before x is prepared.
+// A block takes 16 rows, and is small enough for all of a layer's to be resident at once. Its SPLITS
+// warps take turns along K, 128 columns at a time, each with DEPTH turns in flight from before x is prepared.
 #include "formats.cuh"
 
-constexpr int GROUPS = 2, SPLITS = 4, DEPTH = 6, THREADS = 32 * GROUPS * SPLITS;
+constexpr int SPLITS = 4, DEPTH = 2, THREADS = 32 * SPLITS;
 constexpr float HEADROOM = 256;  // E2M1_BIAS x 448 would overflow, so weights decode this much too small
 
 struct Params {
@@ -73,29 +73,30 @@ DEVICE void accumulate(float (&sum)[4], const Turn& turn, const u16* x) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) gemv(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 9) gemv(const __grid_constant__ Params p) {
   extern __shared__ uint4 shared[];  // x: [SAMPLES][pitch]
-  __shared__ float partial[SPLITS][SAMPLES][16 * GROUPS];
-  const u32 lane = threadIdx.x % 32, group = threadIdx.x / 32 / SPLITS, split = threadIdx.x / 32 % SPLITS;
+  __shared__ float partial[SPLITS][SAMPLES][16];
+  const u32 lane = threadIdx.x % 32, split = threadIdx.x / 32;
   const u32 rows = p.rows, width = p.padded_width, first_sample = blockIdx.y * SAMPLES;
   const u32 span = (width + 127) / 128 * 128, pitch = span + 8;  // 16 bytes of skew between samples
   u16* xs = reinterpret_cast<u16*>(shared);
   await_predecessor();
 
-  Turn turns[DEPTH];
-  const auto request = [&](u32 start) {
-    UNROLL for (int d = 0; d < DEPTH; ++d) {
-      const u32 column = start + d * SPLITS * 128 + lane % 4 * 32;
-      turns[d] = {};
-      UNROLL for (int r = 0; r < 2; ++r) {
-        const u32 row = min((blockIdx.x * GROUPS + group) * 16 + lane / 4 + 8 * r, rows - 1);
-        if (column >= width) continue;
-        turns[d].codes[r] = *reinterpret_cast<const uint4*>(p.codes + u64(row) * (width / 2) + column / 2);
-        turns[d].scales[r] = *reinterpret_cast<const u16*>(p.block_scales + swizzled(row, column / 16, width / 64));
-      }
+  // Rows past the last read the last one's codes, and the padding of the scales.
+  const u32 row = blockIdx.x * 16 + lane / 4;
+  const u8* codes[2] = {p.codes + u64(min(row, rows - 1)) * (width / 2), p.codes + u64(min(row + 8, rows - 1)) * (width / 2)};
+  const u8* scales = p.block_scales + swizzled(row, 0, width / 64);
+  const auto request = [&](Turn& turn, u32 start) {
+    const u32 column = start + lane % 4 * 32;
+    turn = {};
+    if (column >= width) return;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      turn.codes[r] = *reinterpret_cast<const uint4*>(codes[r] + column / 2);
+      turn.scales[r] = *reinterpret_cast<const u16*>(scales + swizzled(8 * r, column / 16, 0));
     }
   };
-  request(split * 128);
+  Turn turns[DEPTH];
+  UNROLL for (int d = 0; d < DEPTH; ++d) request(turns[d], (split + d * SPLITS) * 128);
 
   const Nvfp4Quantizer quantize(QUANTIZE ? *p.input_scale : 1.0f);
   for (u32 sample = 0; sample < SAMPLES; ++sample)
@@ -107,23 +108,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) gemv(const __grid_const
   __syncthreads();
 
   float sum[4] = {};
-  for (u32 start = split * 128; start < width;) {
-    UNROLL for (int d = 0; d < DEPTH; ++d, start += SPLITS * 128)
+  for (u32 start = split * 128; start < width;)
+    UNROLL for (int d = 0; d < DEPTH; ++d, start += SPLITS * 128) {
       if (start < width) accumulate(sum, turns[d], xs + lane / 4 % SAMPLES * pitch + start + lane % 4 * 32);
-    if (start < width) request(start);
-  }
+      request(turns[d], start + DEPTH * SPLITS * 128);
+    }
   UNROLL for (int i = 0; i < 4; ++i)
     if (const u32 sample = lane % 4 * 2 + i % 2; sample < SAMPLES)
-      partial[split][sample][group * 16 + lane / 4 + i / 2 * 8] = sum[i];
+      partial[split][sample][lane / 4 + i / 2 * 8] = sum[i];
   __syncthreads();
 
-  const u32 sample = threadIdx.x / (16 * GROUPS), local = threadIdx.x % (16 * GROUPS);
-  const u32 row = blockIdx.x * 16 * GROUPS + local;
-  if (sample >= SAMPLES || first_sample + sample >= p.samples || row >= rows) return;
+  const u32 sample = threadIdx.x / 16, channel = blockIdx.x * 16 + threadIdx.x % 16;
+  if (sample >= SAMPLES || first_sample + sample >= p.samples || channel >= rows) return;
   float total = 0;
-  UNROLL for (int s = 0; s < SPLITS; ++s) total += partial[s][sample][local];
-  total *= p.alpha[row / u32(p.segment_rows)] * HEADROOM;
-  if (p.bias) total += unpack(p.bias[row]).x;
-  if (p.offset) total += p.offset[row];
-  p.out[u64(first_sample + sample) * rows + row] = total;
+  UNROLL for (int s = 0; s < SPLITS; ++s) total += partial[s][sample][threadIdx.x % 16];
+  total *= p.alpha[channel / u32(p.segment_rows)] * HEADROOM;
+  if (p.bias) total += unpack(p.bias[channel]).x;
+  if (p.offset) total += p.offset[channel];
+  p.out[u64(first_sample + sample) * rows + channel] = total;
 }

@@ -82,13 +82,12 @@ struct Moments {
     u64 barrier;
   };
   Exchange& shared;
-  u32 turn = 0, side = threadIdx.x / 16 % 2;
-  u64 phase;
+  u32 turn = 1, side = threadIdx.x / 16 % 2;
 
   DEVICE explicit Moments(Exchange& exchange) : shared(exchange) {
-    if (threadIdx.x == 0)
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(&shared.barrier)), "n"(THREADS) : "memory");
-    __syncthreads();
+    if (DEFER && threadIdx.x == 0)
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(&shared.barrier)), "n"(WARPS) : "memory");
+    if constexpr (DEFER) __syncthreads();
   }
 
   DEVICE void post(const float (&v)[16], bool active) {
@@ -98,12 +97,18 @@ struct Moments {
     const float warp_sum = lane_sum<16>((side ? squares : sum) + __shfl_xor_sync(WARP, side ? sum : squares, 16));
     turn ^= 1;
     if (threadIdx.x % 16 == 0) shared.partial[turn][side][threadIdx.x / 32] = warp_sum;
-    asm volatile("mbarrier.arrive.shared.b64 %0, [%1];" : "=l"(phase) : "r"(shared_address(&shared.barrier)) : "memory");
+    if constexpr (DEFER) {
+      __syncwarp();
+      if (threadIdx.x % 32 == 0)
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(shared_address(&shared.barrier)) : "memory");
+    }
   }
 
   DEVICE float2 collect() const {
-    asm volatile("{.reg .pred done; again: " AWAIT_PHASE ".shared.b64 done, [%0], %1; @!done bra again;}"
-                 :: "r"(shared_address(&shared.barrier)), "l"(phase) : "memory");
+    if constexpr (DEFER)
+      asm volatile("{.reg .pred done; again: " AWAIT_PHASE ".parity.shared.b64 done, [%0], %1; @!done bra again;}"
+                   :: "r"(shared_address(&shared.barrier)), "r"(turn) : "memory");
+    else __syncthreads();
     float all[SLOTS];
     load_values(all, shared.partial[turn][side]);
     UNROLL for (int step = 1; step < WARPS; step *= 2)

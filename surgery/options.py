@@ -10,7 +10,7 @@ from surgery.errors import OptionError
 CHOICES = {
     "activations": ("auto", "nvfp4", "fp8", "bf16"),
     "attention": ("bf16", "fp8", "int8"),
-    "gemm": ("auto", "cublas", "triton"),
+    "gemm": ("auto", "cublas", "triton", "fixed"),
     "mlp_gelu": ("full", "single", "dual", "1", "0"),
     "weights": ("packed", "expanded"),
 }
@@ -33,6 +33,7 @@ class Options:
     mlp_gelu: str = "full"
     weights: str = "packed"
     cuda_graph: bool = False
+    replay_launches: bool = True
 
     @classmethod
     def at_load(cls, **given: Any) -> "Options":

@@ -43,8 +43,8 @@ def _profile(family: Family, case: str, options: dict[str, Any]) -> Record:
     record = {}
     if not family.has_run(case, options):
         call()
-    if family.settings.case(case).tokens < 10_000:  # longer steps fill the launch queue and wait
-        record["host_ms"] = min(timing.host_ms(call, family.device) for _ in range(3))
+    if family.settings.case(case).tokens <= models.LONG_TOKENS:  # longer steps fill the launch queue and wait
+        record["host_ms"] = min(timing.host_ms(call, family.device) for _ in range(4))
     kernels = timing.trace(call, family.device)
     times: Counter[str] = Counter()
     launches: Counter[str] = Counter()

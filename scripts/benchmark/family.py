@@ -26,6 +26,7 @@ DEFAULTS = {
     "mlp_gelu": "full",
     "weights": "packed",
     "cuda_graph": False,
+    "replay_launches": True,
 }
 # Rounding to FP8 and BF16 adds up to about 0.1 at full depth.
 MAX_BLOCK_ERROR = 0.2
@@ -143,7 +144,9 @@ class Family:
         if key in self.timed:
             return self.timed[key]
         model = self.using(**options)
-        step(model, self.inputs(case, seed=1))  # another input, so that a stale replay would be noticed
+        # Another input, so that a stale replay would be noticed. A short step's second call records it.
+        for _ in range(1 if self.settings.case(case).tokens > models.LONG_TOKENS else 2):
+            step(model, self.inputs(case, seed=1))
         call = functools.partial(step, model, self.inputs(case))
         record, output = timing.time_calls(call, self.device)
         if record["ms"] < 200:

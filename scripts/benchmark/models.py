@@ -84,6 +84,8 @@ class Case:
         return replace(self, **sizes)
 
 
+# In longer steps launches and weight expansion hardly count, so the rows that remove them are left out.
+LONG_TOKENS = 10_000
 CASES = {
     "flux_512": Case("flux", 1, 32, 32, 512),
     "flux_1024": Case("flux", 1, 64, 64, 512),

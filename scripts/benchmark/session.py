@@ -11,13 +11,13 @@ from . import attention, breakdown, conversion, kernels, models, peers, steps, w
 from .family import Family, Settings
 from .results import Record, Results
 
-# `offload` is last because it uses up the models.
+# The profiler slows later launches, and `offload` uses up the models.
 FAMILY_SECTIONS = {
     "steps": steps.steps,
     "agreement": steps.agreement,
+    "lora": workflows.lora,
     "ladder": steps.ladder,
     "profile": breakdown.profile,
-    "lora": workflows.lora,
     "offload": workflows.offload,
 }
 

@@ -22,28 +22,28 @@ OURS: dict[str, dict[str, Any]] = {
     "int8_expanded_graph": EXPANDED | {"attention": "int8"},
 }
 ROWS = (*PEERS, *OURS)
-# In longer steps launches and weight expansion hardly count, so the rows that remove them are left out.
-LONG_TOKENS = 10_000
 
 SMALL_CASES = {"flux": "flux_512", "wan": "wan_1560"}
 LADDER_CASES = ("flux_512", "flux_2048", "wan_1560")
+DIRECT: dict[str, Any] = {"replay_launches": False}
 LADDER: dict[str, dict[str, Any]] = {
     "unfused": {"fuse": False},
-    "+ norm and GELU fusion": {"share_quantization": False, "mlp_gelu": "0"},
-    "+ shared quantization": {"mlp_gelu": "0"},
-    "+ GEMM + GELU": {},
-    "+ FP8 attention": {"attention": "fp8"},
+    "+ norm and GELU fusion": DIRECT | {"share_quantization": False, "mlp_gelu": "0"},
+    "+ shared quantization": DIRECT | {"mlp_gelu": "0"},
+    "+ GEMM + GELU": DIRECT,
+    "+ FP8 attention": DIRECT | {"attention": "fp8"},
+    "+ replayed launches": {"attention": "fp8"},
     "+ graph": OURS["fp8_graph"],
 }
 # Two rungs again without the cost of launching, which would flatter fusion on small steps.
-REPLAYED = {"unfused, replayed": GRAPH | {"fuse": False}, "GEMM + GELU, replayed": GRAPH}
+AS_GRAPHS = {"unfused, as a graph": GRAPH | {"fuse": False}, "GEMM + GELU, as a graph": GRAPH}
 
 
 def steps(family: Family) -> None:
     results, chosen = family.results, family.settings.rows
     peers = Peers(family)
     for case in family.cases:
-        long = models.CASES[case].tokens > LONG_TOKENS
+        long = models.CASES[case].tokens > models.LONG_TOKENS
         rows = [row for row in ROWS if (row in chosen if chosen else not (long and "expanded" in row))]
         for row in rows:
             if row in PEERS:
@@ -82,14 +82,15 @@ def _agreement(family: Family, mode: str) -> Record:
 
 
 def ladder(family: Family) -> None:
-    for case in family.cases:
-        if case in LADDER_CASES:
-            for rung, options in LADDER.items():
-                family.results.attempt(("ladder", case, rung), family.measure, case, options)
-                family.results.attempt(("launches", case, rung), _launches, family, case, options)
-            for rung, options in REPLAYED.items():
-                if models.CASES[case].tokens <= LONG_TOKENS:
-                    family.results.attempt(("ladder", case, rung), family.measure, case, options)
+    cases = [case for case in family.cases if case in LADDER_CASES]
+    for case in cases:
+        for rung, options in (
+            LADDER | (AS_GRAPHS if models.CASES[case].tokens <= models.LONG_TOKENS else {})
+        ).items():
+            family.results.attempt(("ladder", case, rung), family.measure, case, options)
+    for case in cases:  # afterwards, since launches are slower once the profiler has attached
+        for rung, options in LADDER.items():
+            family.results.attempt(("launches", case, rung), _launches, family, case, options)
 
 
 def _launches(family: Family, case: str, options: dict[str, Any]) -> Record:

@@ -58,8 +58,8 @@ def targets(results: Results) -> Iterator[Target]:
         cosines = [value("agreement", family, mode, "cosine") for mode in ("fp8", "nvfp4", "bf16")]
         worst = None if None in cosines else min(cosines)
         yield Target(f"{family}: fused against unfused, least cosine", worst, ">=", 0.995)
-    replayed = (value("ladder", "flux_512", f"{rung}, replayed") for rung in ("unfused", "GEMM + GELU"))
-    yield Target("flux_512: GEMM + GELU / unfused, as graphs", ratio(*replayed), ">=", 1.15)
+    graphs = (value("ladder", "flux_512", f"{rung}, as a graph") for rung in ("unfused", "GEMM + GELU"))
+    yield Target("flux_512: GEMM + GELU / unfused, as graphs", ratio(*graphs), ">=", 1.15)
 
     for form, bound in (("e4m3", 0.85), ("nvfp4", 0.60)):
         share = value("kernels", f"norm to {form}", "32760 x 5120", "of_copy")

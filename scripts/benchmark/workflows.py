@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import timing
+from . import models, timing
 from .family import Family, step, twin
 from .results import Record, checked
 
@@ -46,7 +46,8 @@ def _lora(family: Family, case: str) -> Record:
     state, inputs = _adapter(family.stock), family.inputs(case)
     expected = step(_with_adapter(family.stock, state), inputs)
     call = functools.partial(step, _with_adapter(family.using(), state), inputs)
-    call()
+    for _ in range(1 if family.settings.case(case).tokens > models.LONG_TOKENS else 3):
+        call()
     record, output = timing.time_calls(call, family.device)
     cosine = timing.cosine(output, expected)
     change = timing.cosine(output - family.defaults[case], expected - family.reference(case))

@@ -106,7 +106,7 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add("--device", help="default: the GPU if there is one")
     add("--activations", choices=("auto", "nvfp4", "fp8", "bf16"), default="auto")
     add("--attention", choices=("bf16", "fp8", "int8"), default="bf16")
-    add("--gemm", choices=("auto", "cublas", "triton"), default="auto")
+    add("--gemm", choices=("auto", "cublas", "triton", "fixed"), default="auto")
     add("--tokens", type=_positive, metavar="N", help="image tokens of the random input (default: 256)")
     add(
         "--inputs",

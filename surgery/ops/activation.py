@@ -34,7 +34,7 @@ def _kernel(dtype: torch.dtype, form: stores.Form, add: bool, gelu: bool, smooth
         "activation.cu",
         "activation",
         threads=256,
-        layout=f"{launch.ROWS * 2}4q{stores.LAYOUT}",
+        layout=f"{launch.ROWS * 2}P3q{stores.LAYOUT}",
         HALF=launch.is_half(dtype),
         DENSE=form[0],
         FORMAT=form[1],

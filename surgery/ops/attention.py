@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.errors import KernelError, OptionError
-from surgery.ops import attention_hopper, attention_inputs, launch
+from surgery.ops import attention_hopper, attention_inputs, launch, tape
 from surgery.ops import store as stores
 from surgery.ops.activation import activation
 from surgery.ops.operand import Operand, Store
@@ -124,7 +124,7 @@ def run_portable(
         v_codes = activation(v, Store("e4m3", scales[2:], dense=False)).codes
         assert v_codes is not None
         q, k, v, result = heads(q, k, v_codes[..., :width], out)
-        attention_cudnn.run(q, k, v, scales, result)
+        tape.live(attention_cudnn.run, q, k, v, scales, result)
     else:
         from surgery.ops import attention_triton  # a CPU-only torch has no Triton
 

@@ -12,7 +12,7 @@ from surgery.ops import store as stores
 from surgery.ops.attention_inputs import TILE, Inputs
 from surgery.ops.jit import Kernel
 
-TUNE = {"LOCK": 1}
+TUNE = {"LOCK": 1, "MAGIC": 1}
 _SHARED_BYTES = 215 * 1024
 # Pairs of blocks share each K and V tile, halving L2 traffic, but take queries 256 at a time.
 _PAIR_FROM_QUERIES = 4096
@@ -24,7 +24,7 @@ def _kernel(dtype: torch.dtype, form: stores.Form, int8: bool, cluster: int) -> 
         "attention.cu",
         "attention",
         threads=384,
-        layout=f"128s128s8q{stores.LAYOUT}48x",
+        layout=f"128s128s4P4q{stores.LAYOUT}48x",
         shared_bytes=_SHARED_BYTES,
         only="sm_90a",
         SHARED_BYTES=_SHARED_BYTES,

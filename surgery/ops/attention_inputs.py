@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
 
 @functools.cache
 def _kernel(entry: str, dtype: torch.dtype, int8: bool) -> Kernel:
-    layout = f"{launch.ROWS * 4}12q"
+    layout = f"{launch.ROWS * 4}5q7P"
     half = launch.is_half(dtype)
     return Kernel(
         "attention_inputs.cu", entry, threads=256, layout=layout, only="sm_90a", HALF=half, INT8=int8

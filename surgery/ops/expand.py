@@ -26,7 +26,9 @@ def _reference(codes: Tensor, block_scales: Tensor, scale: Tensor | None, out: T
 def _kernel(dtype: torch.dtype, scaled: bool) -> Kernel:
     to_e4m3 = dtype == torch.uint8
     half = not to_e4m3 and launch.is_half(dtype)
-    return Kernel("expand.cu", "expand", threads=256, layout="8q", TO_E4M3=to_e4m3, HALF=half, SCALED=scaled)
+    return Kernel(
+        "expand.cu", "expand", threads=256, layout="4P4q", TO_E4M3=to_e4m3, HALF=half, SCALED=scaled
+    )
 
 
 def _launch(codes: Tensor, block_scales: Tensor, scale: Tensor | None, out: Tensor) -> None:

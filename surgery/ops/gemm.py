@@ -1,7 +1,7 @@
 """The packed linear: `y = round(alpha x (x @ W.T) + bias)`, then GELU and a store, or gate and residual.
 
 This file holds the signature and the PyTorch reference. On a GPU, `gemm_dispatch` picks a back end,
-and `gemm_routes` brings both operands to a format that `gemm_cublas` or `gemm_triton` multiplies.
+and `gemm_routes` brings both operands to a format that it multiplies.
 """
 
 import functools
@@ -16,11 +16,11 @@ from surgery import formats
 from surgery.errors import OptionError
 from surgery.ops import norm
 from surgery.ops.activation import activation
-from surgery.ops.operand import DENSE, Modulation, Operand, Store, Weight
+from surgery.ops.operand import DENSE, LowRank, Modulation, Operand, Store, Weight
 from surgery.ops.registry import STORE_SCHEMA, define
 from surgery.ops.store import write_reference
 
-BACKENDS = ("auto", "cublas", "triton")
+BACKENDS = ("auto", "cublas", "triton", "fixed")
 # An NVFP4 layer on E4M3 operands: its input was divided by 6 more, and its weight by 8.
 FP8_MODE_FACTOR = formats.E2M1_MAX * formats.EXPANSION_DIVISOR
 
@@ -70,12 +70,17 @@ def _reference(
     modulation: Tensor | None,
     table: Tensor | None,
     gate: int | None,
+    low: Tensor | None,
+    up: Tensor | None,
     *store: Any,
 ) -> None:
     operand = Operand(None, x, x_scales) if x.dtype == torch.uint8 else Operand(x)
     weight = Weight(codes, weight_scales, weight_scale, input_scale, alpha, bias)
     check(x, x_scales, weight, backend)
-    y = product_reference(operand, weight).to(dtype)
+    y = product_reference(operand, weight)
+    if low is not None and up is not None:
+        LowRank(low, up).add_to(y)
+    y = y.to(dtype)
     if gelu:
         y = F.gelu(y.float(), approximate="tanh").to(dtype)
     if residual is not None:
@@ -95,7 +100,7 @@ _gemm = define(
     "gemm(Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor weight_scale, "
     "Tensor? input_scale, Tensor? alpha, Tensor? bias, bool uniform, Tensor? expanded, ScalarType dtype, "
     "str backend, bool gelu, Tensor? residual, Tensor? modulation, Tensor? table, int? gate, "
-    f"{STORE_SCHEMA}) -> ()",
+    f"Tensor? low, Tensor? up, {STORE_SCHEMA}) -> ()",
     cpu=_reference,
     cuda=lambda *arguments: _dispatcher()(*arguments),
 )
@@ -113,10 +118,11 @@ def linear(
     residual: Tensor | None = None,
     modulation: Modulation | None = None,
     gate: int | None = None,
+    low_rank: LowRank | None = None,
 ) -> Operand:
     """`[B, S, K]` to `[B, S, N]`. Reads `x.codes` if there are any, else `x.dense`.
 
-    The product is rounded to `dtype` after the bias. Then either GELU-tanh, rounded again, and
+    The product is rounded to `dtype` after the bias and `low_rank`. Then either GELU-tanh, rounded again, and
     `store`; or `residual + y x modulation.row(gate)` (without `gate`, a plain sum), rounded.
     `fuse_epilogue=False` runs that second part as a kernel of its own.
     """
@@ -126,7 +132,7 @@ def linear(
         raise ValueError("a linear with a residual has no GELU and a dense result of its own")
 
     if not fuse_epilogue and (gelu or residual is not None or store.format is not None):
-        y = linear(x, weight, dtype, backend=backend).dense
+        y = linear(x, weight, dtype, backend=backend, low_rank=low_rank).dense
         assert y is not None
         if residual is not None:
             return Operand(norm.residual(residual, y, modulation, gate))
@@ -137,7 +143,7 @@ def linear(
     rows = (None, None) if modulation is None or gate is None else modulation
     _gemm(
         data, x.block_scales, *weight, dtype, backend, gelu, residual, *rows, gate,
-        *out, store.scale, store.factor, store.column,
+        *(low_rank or (None, None)), *out, store.scale, store.factor, store.column,
     )  # fmt: skip
     return out
 

@@ -1,6 +1,7 @@
 """The packed linear on a GPU. The first call of a kind is checked and planned; the rest only launch."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.errors import KernelError, OptionError
-from surgery.ops import gemm, gemm_routes, gemm_triton, gemm_tuning, triton_jit
+from surgery.ops import gemm, gemm_routes, gemm_triton, gemm_tuning, tape, triton_jit
 from surgery.ops.expand import expand
 from surgery.ops.gemm_problem import Epilogue
 from surgery.ops.gemm_routes import Call, Tiling, execute
@@ -37,6 +38,7 @@ def run(
     input_scale: Tensor | None, alpha: Tensor | None, bias: Tensor | None, uniform: bool,
     expanded: Tensor | None, dtype: torch.dtype, backend: str,
     gelu: bool, residual: Tensor | None, gates: Tensor | None, table: Tensor | None, gate: int | None,
+    low: Tensor | None, up: Tensor | None,
     dense: Tensor | None, codes: Tensor | None, block_scales: Tensor | None, scale: Tensor | None,
     factor: float, column: int,
 ) -> None:  # fmt: skip
@@ -48,18 +50,22 @@ def run(
         residual is None or _layout(residual), gates is None or _layout(gates),
         table is None or _layout(table), dense is None or _layout(dense), codes is None or _layout(codes),
         block_scales is None, scale is None or scale.get_device(),
+        low is None or _layout(low), up is None or _layout(up),
     )  # fmt: skip
     x_at = x.data_ptr()
     bias_at = 0 if bias is None else bias.data_ptr()
     residual_at = 0 if residual is None else residual.data_ptr()
     gates_at = 0 if gates is None else gates.data_ptr()
     table_at = 0 if table is None else table.data_ptr()
-    misaligned = (x_at | bias_at | residual_at | gates_at | table_at) & 15
+    factors = () if low is None or up is None else (low.data_ptr(), up.data_ptr())
+    misaligned = (
+        functools.reduce(operator.or_, factors, x_at | bias_at | residual_at | gates_at | table_at) & 15
+    )
 
     plan = _plans.get(key)
     if plan is None or plan.launch is None or misaligned:
         weight = Weight(w, w_scales, weight_scale, input_scale, alpha, bias, uniform, expanded)
-        out = (dense, codes, block_scales, scale, factor, column)
+        out = (dense, codes, block_scales, scale, factor, column, low, up)
         route = plan.route if plan else gemm_routes.route_of(x, x_scales)
         call = Call(route, x, x_scales, weight, dtype, Epilogue(gelu, residual, gates, table, gate, *out))
         if plan is None:
@@ -95,6 +101,7 @@ def run(
         residual_at,
         gates_at,
         table_at,
+        *factors,
     )
 
 
@@ -127,6 +134,11 @@ def _check(call: Call) -> None:
         raise KernelError("Quantizing the result needs the next layer's input scale")
     if epilogue.residual is not None:
         require(x, "The residual", epilogue.residual, (batch, tokens, columns), dtype)
+    if epilogue.low is not None and epilogue.up is not None:
+        require(x, "The low-rank input", epilogue.low, (batch, tokens, epilogue.parts * epilogue.rank), dtype)
+        require(x, "The low-rank weight", epilogue.up, (columns, epilogue.rank), dtype)
+        if columns % epilogue.parts or not (epilogue.low.is_contiguous() and epilogue.up.is_contiguous()):
+            raise KernelError(f"Low-rank factors must be contiguous, and divide {columns} columns evenly")
     if (gates := epilogue.modulation) is not None:
         samples, *per_token, count, width = gates.shape
         if samples not in (1, batch) or per_token not in ([], [1], [tokens]) or width != columns:
@@ -138,17 +150,21 @@ def _check(call: Call) -> None:
 
 
 def _plan(call: Call, backend: str, key: tuple[Any, ...]) -> Plan:
+    tape.abandon()  # the candidates are about to be timed
     device, epilogue = call.x.get_device(), call.epilogue
     rows, columns = call.x.shape[0] * call.x.shape[1], call.weight.codes.shape[0]
     gpu = triton_jit.capability(device), triton_jit.processors(device)
     ranking = gemm_triton.ranked(*gpu, rows, columns, epilogue.gelu, epilogue.residual is not None)
     default: Tiling
     lowest, default = ranking[0]
+    options: dict[str, Tiling | None] = {t.name: t for cost, t in ranking if cost <= PLAUSIBLE * lowest}
+    if backend in ("auto", "fixed") and (hopper := gemm_routes.hopper_tiling(call)) is not None:
+        options, default = (
+            {hopper.name: hopper, default.name: default},
+            hopper,
+        )  # rarely beaten: one rival will do
     choice: Tiling | None = None if backend == "cublas" else default
     if backend == "auto":
-        options: dict[str, Tiling | None] = {t.name: t for cost, t in ranking if cost <= PLAUSIBLE * lowest}
-        if (hopper := gemm_routes.hopper_tiling(call)) is not None:  # rarely beaten: one rival will do
-            options, default = {hopper.name: hopper, default.name: default}, hopper
         if call.route != "decoded":  # there the library needs a second pass, over an FP32 result
             options["cublas"] = None
         candidates = {name: functools.partial(execute, call, tiling) for name, tiling in options.items()}
@@ -169,7 +185,7 @@ def _prepared(call: Call, tiling: Tiling | None) -> Plan:
     if tiling is None or not direct or not gemm_routes.is_one_kernel(call, tiling):
         return Plan(route, tiling)
     product = gemm_routes.product_of(call, library=False)
-    inputs = (epilogue.residual, epilogue.modulation, epilogue.table)
+    inputs = (getattr(epilogue, name) for name in gemm_routes.EPILOGUE_INPUTS)
     copied = product.x.data_ptr() != x.data_ptr() or product.bias is not weight.bias
     if copied or any(tensor is not None and aligned(tensor) is not tensor for tensor in inputs):
         return Plan(route, tiling)
@@ -180,6 +196,7 @@ def _prepared(call: Call, tiling: Tiling | None) -> Plan:
 def _shape(call: Call) -> gemm_tuning.Shape:
     epilogue, weight = call.epilogue, call.weight
     steps = (
+        epilogue.rank > 0 and f"rank {epilogue.rank}",
         epilogue.gelu and "gelu",
         epilogue.residual is not None and "residual",
         epilogue.dense is not None and "dense",

@@ -1,6 +1,6 @@
 """One GEMM as the GPU back ends see it: operands that the tensor cores multiply, and an epilogue."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,7 +28,8 @@ class Product(NamedTuple):
             epilogue.dense, epilogue.codes, epilogue.block_scales,
             self.alpha, self.bias, epilogue.scale, epilogue.residual, epilogue.modulation, epilogue.table,
         )  # fmt: skip
-        return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        factors = (epilogue.low, epilogue.up) if epilogue.rank else ()
+        return [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *factors)]
 
     def segment(self, index: int) -> "Product":
         """The product for one alpha, with N padded to a multiple of 16."""
@@ -61,6 +62,20 @@ class Epilogue(NamedTuple):
     scale: Tensor | None = None
     factor: float = 1.0
     column: int = 0
+    low: Tensor | None = None  # `LowRank`'s, which joins the product before it is rounded
+    up: Tensor | None = None
+
+    @property
+    def store(self) -> tuple[Any, ...]:
+        return self.dense, self.codes, self.block_scales, self.scale, self.factor, self.column
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.up is None else self.up.shape[1]
+
+    @property
+    def parts(self) -> int:
+        return 1 if self.low is None else self.low.shape[2] // self.rank
 
     @property
     def format(self) -> str | None:

@@ -10,21 +10,22 @@ A back end is a tiling of the Hopper or the Triton kernel, or None for the libra
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from surgery import formats
-from surgery.ops import gemm_cublas, gemm_hopper, gemm_triton, norm, triton_jit
+from surgery.ops import gemm_cublas, gemm_hopper, gemm_triton, norm, tape, triton_jit
 from surgery.ops.activation import activation
 from surgery.ops.expand import expand
 from surgery.ops.gemm import FP8_MODE_FACTOR
 from surgery.ops.gemm_problem import Epilogue, Product
 from surgery.ops.launch import aligned
-from surgery.ops.operand import Modulation, Operand, Store, Weight
+from surgery.ops.operand import LowRank, Modulation, Operand, Store, Weight
 
 Tiling = gemm_hopper.Tiling | gemm_triton.Tiling
+EPILOGUE_INPUTS = ("residual", "modulation", "table", "low", "up")
 
 
 class Call(NamedTuple):
@@ -48,7 +49,9 @@ def is_one_kernel(call: Call, tiling: Tiling | None) -> bool:
         return True
     columns, capability = call.weight.codes.shape[0], triton_jit.capability(call.x.get_device())
     whole = columns // _segments(call.weight) % 16 == 0
-    return tiling is not None and whole and gemm_triton.fuses(call.epilogue, columns, capability)
+    if tiling is None or not whole or call.epilogue.rank:
+        return False
+    return gemm_triton.fuses(call.epilogue, columns, capability)
 
 
 def hopper_tiling(call: Call) -> gemm_hopper.Tiling | None:
@@ -58,6 +61,8 @@ def hopper_tiling(call: Call) -> gemm_hopper.Tiling | None:
     if call.route != "fp8" or triton_jit.capability(device) != 90:
         return None
     if columns % gemm_hopper.CHANNELS or columns // _segments(call.weight) % 16 or call.epilogue.column % 16:
+        return None
+    if call.epilogue.rank % 8 or columns // call.epilogue.parts % gemm_hopper.CHANNELS:
         return None
     if gates is not None and gates.dtype not in (call.dtype, torch.float32):
         return None
@@ -74,13 +79,16 @@ def execute(call: Call, tiling: Tiling | None) -> None:
     product, epilogue = product_of(call, library=tiling is None), call.epilogue
     columns = product.w.shape[0]
     if tiling is not None and is_one_kernel(call, tiling):
-        inputs = {name: getattr(epilogue, name) for name in ("residual", "modulation", "table")}
-        epilogue = epilogue._replace(**{name: aligned(x) for name, x in inputs.items() if x is not None})
+        inputs = ((name, getattr(epilogue, name)) for name in EPILOGUE_INPUTS)
+        readable: dict[str, Any] = {name: aligned(x) for name, x in inputs if x is not None}
+        epilogue = epilogue._replace(**readable)
         prepare(product, epilogue, call.dtype, tiling)(*product.addresses(epilogue))
     elif columns // product.segments % 16:
         _finish(_padded(call, product, tiling), epilogue)
     elif epilogue.plain and epilogue.dense is not None and epilogue.dense.shape[2] == columns:
         _plain(call, product, tiling, epilogue.dense)
+        if epilogue.low is not None and epilogue.up is not None:
+            LowRank(epilogue.low, epilogue.up).add_to(epilogue.dense)
     else:
         _finish(_plain(call, product, tiling), epilogue)
 
@@ -127,7 +135,7 @@ def _plain(call: Call, product: Product, tiling: Tiling | None, out: Tensor | No
     if out is None:
         out = call.x.new_empty((*call.x.shape[:2], product.w.shape[0]), dtype=call.dtype)
     if tiling is None:
-        gemm_cublas.run(product, out.view(-1, out.shape[2]))
+        tape.live(gemm_cublas.run, product, out.view(-1, out.shape[2]))
     else:
         epilogue = Epilogue(dense=out)
         prepare(product, epilogue, call.dtype, tiling)(*product.addresses(epilogue))
@@ -143,7 +151,9 @@ def _padded(call: Call, product: Product, tiling: Tiling | None) -> Tensor:
 
 def _finish(y: Tensor, epilogue: Epilogue) -> None:
     """The epilogue as a kernel of its own."""
-    gelu, residual, values, table, gate, dense, codes, block_scales, scale, factor, column = epilogue
+    gelu, residual, values, table, gate, dense, codes, block_scales, scale, factor, column, low, up = epilogue
+    if low is not None and up is not None:
+        LowRank(low, up).add_to(y)
     if residual is not None:
         norm.residual(residual, y, None if values is None else Modulation(values, table), gate, out=dense)
     elif epilogue.plain and dense is not None:

@@ -242,7 +242,7 @@ def fuses(epilogue: Epilogue, columns: int, capability: int) -> bool:
 
 def _values(product: Product, epilogue: Epilogue) -> dict[str, Any]:
     """The kernel's arguments, addresses aside."""
-    _, residual, gates, table, gate, dense, codes, block_scales, _, out_factor, column = epilogue
+    _, residual, gates, table, gate, dense, codes, block_scales, _, out_factor, column = epilogue[:11]
     (rows, depth), columns = product.x.shape, product.w.shape[0]
     end = (column + formats.padded_width(columns)) // (1 if block_scales is None else 2)
     values: dict[str, Any] = {

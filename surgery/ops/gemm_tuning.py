@@ -15,8 +15,9 @@ import torch
 from surgery.resources import cache_folder, folder
 
 ROUNDS = 5
-# The first candidate is the fixed rule's. Another must beat it by more than the timing's noise.
-MARGIN = 0.99
+# The first candidate is the fixed rule's. Another must beat it by more than the timing's noise, and
+# than what overlapping with the kernels before and after is worth, which this timing does not see.
+MARGIN = 0.96
 # About 100 us: more than the host needs to queue one candidate.
 SLEEP_CYCLES = 200_000
 
@@ -45,13 +46,13 @@ def choices() -> dict[Shape, str]:
 def choose(shape: Shape, candidates: Mapping[str, Callable[[], None]]) -> str | None:
     """The fastest candidate's name; None if that needs timing while a graph is being captured."""
     name = _choices.get(shape) or _read(shape)
-    if name not in candidates:
+    if name is None or name not in candidates:
         if torch.cuda.is_current_stream_capturing():
             return None
-        first = name = next(iter(candidates))
+        name = next(iter(candidates))
         if len(candidates) > 1:
             times = measure(candidates)
-            times[first] *= MARGIN
+            times[name] *= MARGIN
             name = min(times, key=times.__getitem__)
             _write(shape, name)
     _choices[shape] = name

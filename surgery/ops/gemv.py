@@ -14,7 +14,7 @@ from surgery.ops.jit import Kernel
 from surgery.ops.operand import Weight
 from surgery.ops.registry import define
 
-_BLOCK_ROWS = 32
+_BLOCK_ROWS = 16
 _SHARED_BYTES = 90 * 1024  # for x; every supported GPU has 99 KB
 
 
@@ -49,8 +49,8 @@ def _kernel(width: int, batch: int, dtype: torch.dtype, silu: bool, quantize: bo
     return Kernel(
         "gemv.cu",
         "gemv",
-        threads=256,
-        layout="14q",
+        threads=128,
+        layout="Pq7P5q",
         shared_bytes=samples * pitch,
         SAMPLES=samples,
         HALF=launch.is_half(dtype),

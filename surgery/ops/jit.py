@@ -6,6 +6,7 @@ import io
 import os
 import struct
 import tempfile
+import threading
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from surgery import resources
 from surgery.errors import KernelError
 
 ARCHITECTURES = ("sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a", "sm_121a")
+_IMPORTING = threading.Lock()  # a second thread would find cuda.core half imported
 
 
 class Binary(NamedTuple):
@@ -48,7 +50,7 @@ class Kernel:
         **defines: int,
     ) -> None:
         self.source, self.entry, self.threads = source, entry, threads
-        self.layout = layout  # of its parameter struct, as the `struct` module spells it
+        self.layout = layout  # of its parameter struct, as the `struct` module spells it; P is an address
         self.shared_bytes = shared_bytes  # dynamic
         self.only = only
         self.defines = {name: int(value) for name, value in defines.items()}
@@ -62,8 +64,9 @@ class Kernel:
     def compile(self, arch: str) -> Binary:
         """Needs no GPU."""
         try:
-            from cuda.bindings import nvrtc
-            from cuda.core import Program, ProgramOptions
+            with _IMPORTING:
+                from cuda.bindings import nvrtc
+                from cuda.core import Program, ProgramOptions
 
             macros = self.defines | {"PARAMS_BYTES": struct.calcsize(self.layout)}
             options = ProgramOptions(

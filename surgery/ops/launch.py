@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import struct
 import threading
 from typing import Any
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from surgery.errors import KernelError
+from surgery.ops import tape
 from surgery.ops.jit import Kernel, architecture
 
-ROWS = "3q"  # the layout of `Rows` in common.cuh
+ROWS = "P2q"  # the layout of `Rows` in common.cuh
 NO_ROWS = (0, 0, 0)
 MAX_BATCH = 65535  # samples are the grid's second dimension
 _MAX_CONFIGS = 256
@@ -60,6 +62,26 @@ def checked(result: tuple[Any, ...], action: object) -> Any:
     return result[-1]
 
 
+@functools.cache
+def _fields(layout: str) -> list[tuple[str, int]]:
+    """The code and the offset of each field. Our layouts spell out their padding."""
+    fields, at = [], 0
+    for digits, code in re.findall(r"(\d*)(\D)", layout):
+        for item in [digits + code] if code in "sx" else [code] * int(digits or 1):
+            fields.append((code, at))
+            at += struct.calcsize(item)
+    return [(code, at) for code, at in fields if code != "x"]
+
+
+class _Parameters:
+    """A parameter struct, and the list of one pointer that the driver reads it through."""
+
+    def __init__(self, size: int) -> None:
+        self.buffer = ctypes.create_string_buffer(size)
+        self.pointer = ctypes.c_void_p(ctypes.addressof(self.buffer))
+        self.address = ctypes.addressof(self.pointer)
+
+
 class Function:
     """A kernel loaded on one device."""
 
@@ -93,24 +115,51 @@ class Function:
         """Launches a `blocks` x `batch` grid with `fields` as its parameter struct."""
         if not blocks or not batch:
             return
+        try:
+            parameters = self.local.parameters
+        except AttributeError:
+            parameters = self.local.parameters = _Parameters(self.params.size)
+        self.params.pack_into(parameters.buffer, 0, *fields)
+        self._start(blocks, batch, parameters)
+        if (recorder := tape.current.recorder) is not None:
+            recorder.steps.append(self._repeater(recorder, blocks, batch, fields))
+
+    def _start(self, blocks: int, batch: int, parameters: _Parameters) -> None:
         driver = self.driver
         key = (blocks, batch, torch._C._cuda_getCurrentRawStream(self.device))
         config = self.configs.get(key) or self._configure(key)
-        try:
-            buffer, pointers = self.local.buffers
-        except AttributeError:
-            buffer = ctypes.create_string_buffer(self.params.size)
-            pointers = ctypes.c_void_p(ctypes.addressof(buffer))
-            self.local.buffers = buffer, pointers
-        self.params.pack_into(buffer, 0, *fields)
         # The tensors' device need not be the current one, and a new thread has no context at all.
         foreign = int(driver.cuCtxGetCurrent()[1]) != self.context_id
         if foreign:
             driver.cuCtxPushCurrent(self.context)
-        result = driver.cuLaunchKernelEx(config, self.handle, ctypes.addressof(pointers), 0)
+        result = driver.cuLaunchKernelEx(config, self.handle, parameters.address, 0)
         if foreign:
             driver.cuCtxPopCurrent()
-        checked(result, self.kernel)
+        if result[0]:
+            checked(result, self.kernel)
+
+    def _repeater(
+        self, recorder: tape.Recorder, blocks: int, batch: int, fields: tuple[Any, ...]
+    ) -> tape.Step:
+        """The same launch, with its addresses moved to wherever the tape's regions lie."""
+        parameters = _Parameters(self.params.size)
+        self.params.pack_into(parameters.buffer, 0, *fields)
+        raw = memoryview(parameters.buffer).cast("B")
+        words, pointers, maps = raw.cast("Q"), [], []
+        for (code, at), value in zip(_fields(self.kernel.layout), fields, strict=True):
+            if code == "P" and (place := recorder.locate(value))[0]:
+                pointers.append((at // 8, *place))
+            elif code == "s" and (place := recorder.locate(value.address))[0]:
+                maps.append((slice(at, at + len(value)), value.moved, *place))
+
+        def repeat(bases: tape.Bases, _: tape.Held) -> None:
+            for word, region, offset in pointers:
+                words[word] = bases[region] + offset
+            for span, moved, region, offset in maps:
+                raw[span] = moved(bases[region] + offset)
+            self._start(blocks, batch, parameters)
+
+        return repeat
 
     def _configure(self, key: tuple[int, int, int]) -> Any:
         driver = self.driver

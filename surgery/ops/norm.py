@@ -91,7 +91,7 @@ def _kernel(
         "norm.cu",
         "norm_rows",
         threads=threads,
-        layout=f"{launch.ROWS * 2}3q{launch.ROWS}6qf4x{stores.LAYOUT}",
+        layout=f"{launch.ROWS * 2}3P{launch.ROWS}qP4qf4x{stores.LAYOUT}",
         shared_bytes=stages * stage_bytes,
         WIDTH=width,
         HALF=launch.is_half(dtype),

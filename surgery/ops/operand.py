@@ -64,6 +64,20 @@ class Modulation(NamedTuple):
         return row if row.ndim == 3 else row.unsqueeze(1)
 
 
+class LowRank(NamedTuple):
+    """A term `low @ up.T` beside a layer's product. Each of P equal parts of N has its own R of `low`."""
+
+    low: Tensor  # [B, S, P x R], contiguous, in the model's dtype
+    up: Tensor  # [N, R], likewise
+
+    def add_to(self, y: Tensor) -> None:
+        """In place, on a contiguous `[B, S, N]`."""
+        lows = self.low.flatten(0, 1).to(y.dtype).split(self.up.shape[1], 1)
+        parts = (y.view(-1, y.shape[2]).chunk(len(lows), 1), lows, self.up.to(y.dtype).chunk(len(lows)))
+        for target, low, up in zip(*parts, strict=True):
+            target.addmm_(low, up.t())
+
+
 class Weight(NamedTuple):
     """A packed layer's tensors, as `checkpoint.descriptors.Layer` lists them."""
 

@@ -69,7 +69,7 @@ def _kernel(
         "qk.cu",
         "qk_norm",
         threads=threads,
-        layout=f"{launch.ROWS * 4}4qf4x",
+        layout=f"{launch.ROWS * 4}4Pf4x",
         THREADS=threads,
         WIDTH=width,
         GROUP=group,

@@ -146,14 +146,14 @@ def _backends(
         for place, tiling in enumerate(gemm_triton.tilings(triton_jit.capability(index))):
             execute = functools.partial(gemm_routes.execute, tiling=tiling)
             yield f"the GEMM ({tiling.name})", 'Use gemm="cublas"', execute, place == 0
-    if backend != "triton":
+    if backend in ("auto", "cublas"):
         yield (
             "the GEMM (cublas)",
             'Use gemm="triton"',
             functools.partial(gemm_routes.execute, tiling=None),
             True,
         )
-    if backend == "auto" and activations == "fp8" and triton_jit.capability(index) == 90:
+    if backend in ("auto", "fixed") and activations == "fp8" and triton_jit.capability(index) == 90:
         yield "the GEMM (hopper)", 'Use gemm="triton" or "cublas"', on_hopper, True
 
 

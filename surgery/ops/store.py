@@ -10,7 +10,7 @@ from surgery import formats
 from surgery.errors import KernelError
 from surgery.ops.operand import Operand, Store
 
-LAYOUT = "4qf4x5q"  # `Store` in store.cuh
+LAYOUT = "4Pf4x5q"  # `Store` in store.cuh
 NONE, E4M3, NVFP4 = range(3)
 Form = tuple[bool, int]  # the DENSE and FORMAT macros
 

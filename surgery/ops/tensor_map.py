@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from typing import Any
 
 from surgery.ops.launch import checked
 
@@ -9,6 +10,16 @@ from surgery.ops.launch import checked
 # CUTLASS and newer Triton clear it too.
 SMALL_BYTES = 2**17
 _SWIZZLE_128B = 3
+
+
+class TensorMap(bytes):
+    """The 128 bytes that a kernel takes, and what they were made from."""
+
+    address: int
+    view: tuple[Any, ...]
+
+    def moved(self, address: int) -> "TensorMap":
+        return self if address == self.address else encode(address, *self.view)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -19,7 +30,7 @@ def encode(
     box: tuple[int, ...],
     element_size: int = 1,
     swizzle: int = _SWIZZLE_128B,
-) -> bytes:
+) -> TensorMap:
     """The map that copies `box` at a time, reading zeros past an edge. Sizes count elements, outermost first.
 
     It depends on the arguments alone, so a cached one cannot go stale.
@@ -48,4 +59,6 @@ def encode(
     words = (ctypes.c_uint64 * 16).from_address(checked(result, f"a tensor map of {list(shape)}").getPtr())
     if span < SMALL_BYTES and checked(driver.cuDriverGetVersion(), "reading its version") <= 13010:
         words[1] &= ~(1 << 21)
-    return bytes(words)
+    encoded = TensorMap(words)
+    encoded.address, encoded.view = address, (shape, strides, box, element_size, swizzle)
+    return encoded

@@ -9,7 +9,7 @@ import ctypes
 import re
 import struct
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from cuda.bindings import driver
 from triton.compiler import CompiledKernel
 
 from surgery.errors import KernelError
-from surgery.ops import tensor_map
+from surgery.ops import tape, tensor_map
 from surgery.ops.launch import checked
 
 _MAP_BYTES = 128
@@ -150,11 +150,17 @@ class Launch:
             config.attrs, config.numAttrs = [attribute], 1
 
     def __call__(self, *addresses: int) -> None:
+        self._start(addresses)
+        if (recorder := tape.current.recorder) is not None:
+            places = [recorder.locate(address) for address in addresses]
+            recorder.steps.append(lambda bases, _: self._start([bases[region] + at for region, at in places]))
+
+    def _start(self, addresses: Sequence[int]) -> None:
         function = self.function
         # The tensors' device need not be the current one, and a new thread has no context at all.
         if int(driver.cuCtxGetCurrent()[1]) != self.context_id:
             with _current(function.context):
-                return self(*addresses)
+                return self._start(addresses)
         stream = torch._C._cuda_getCurrentRawStream(function.device)
         with self.lock:
             if stream != self.stream:

@@ -7,6 +7,7 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 
 from surgery import formats
+from surgery.ops import tape
 from surgery.ops.attention import attention_fp8, attention_int8
 from surgery.ops.operand import DENSE, Operand, Store
 from surgery.ops.qk import qk_norm, qk_reference
@@ -55,6 +56,19 @@ class RMSNorm(nn.RMSNorm):
             return y
         out.narrow(1, row, x.shape[1]).copy_(y)
         return out
+
+
+def _dispatch(
+    q: Tensor, k: Tensor, v: Tensor, head_dim: int, mask: Any, backend: Any, parallel: Any
+) -> Tensor:
+    """diffusers' 16-bit attention, on whichever back end is in force."""
+    batch, tokens, width = q.shape
+    heads = (batch, -1, width // head_dim, head_dim)
+    out = dispatch_attention_fn(
+        q.view(heads), k.view(heads), v.view(heads), attn_mask=mask, backend=backend, parallel_config=parallel
+    )
+    out = out.reshape(batch, tokens, width)
+    return out if out.dtype == q.dtype else out.to(q.dtype)
 
 
 class FusedAttention(nn.Module):
@@ -120,13 +134,10 @@ class FusedAttention(nn.Module):
         """Attention over `[B, S, H x D]` tensors. Only the 8-bit kinds take V in two parts."""
         fuse, head_dim = self.runtime.options.fuse, self.runtime.head_dim
         if kind == "bf16":
-            batch, tokens, width = query.shape
-            heads = (batch, -1, width // head_dim, head_dim)
-            out = dispatch_attention_fn(
-                query.view(heads), key.view(heads), values[0].view(heads), attn_mask=mask,
-                backend=self.processor._attention_backend, parallel_config=parallel,
-            )  # fmt: skip
-            return emit(fuse, out.reshape(batch, tokens, width).to(query.dtype), store)
+            backend = self.processor._attention_backend
+            return emit(
+                fuse, tape.live(_dispatch, query, key, values[0], head_dim, mask, backend, parallel), store
+            )
         if ulysses.ranks(parallel) > 1:
             query, key, value = ulysses.split_heads(parallel, head_dim, query, key, values)
             out = dense(self.attend(kind, query, key, (value,)))

@@ -9,7 +9,7 @@ import torch
 from surgery.checkpoint.findings import printable
 from surgery.ops import gemm_tuning
 from surgery.ops.attention import backend
-from surgery.runtime import graphs
+from surgery.runtime import graphs, replay
 from surgery.runtime.configure import exemption, ignored_blocks, model_dtype
 from surgery.runtime.linear import PackedLinear
 from surgery.runtime.sites import FusedBlock, Site
@@ -79,6 +79,7 @@ class _Report:
             f"gemm: {gemm}",
             f"weights: {options.weights}, {size / 1e6:,.0f} MB",
             f"cuda_graph: {graphs.status(self.model)}",
+            f"replay_launches: {replay.status(options, list(self.blocks.values()))}",
         ]
 
     def counts(self) -> list[str]:

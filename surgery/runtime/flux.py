@@ -149,16 +149,10 @@ class FluxAttention(FusedAttention, stock.FluxAttention):
         )
 
 
-class FluxTransformerBlock(FusedBlock, stock.FluxTransformerBlock):
-    stream = "dual"
+class _FluxBlock(FusedBlock):
     attentions = ("attn",)
 
     attn: Any
-
-    def swap_parts(self) -> None:
-        AdaLayerNormZero.adopt(self.norm1)
-        AdaLayerNormZero.adopt(self.norm1_context)
-        FluxAttention.adopt(self.attn, self.runtime, _QKV, _ADDED_QKV)
 
     def forward(
         self,
@@ -168,14 +162,19 @@ class FluxTransformerBlock(FusedBlock, stock.FluxTransformerBlock):
         image_rotary_emb: Rope | None = None,
         joint_attention_kwargs: dict[str, Any] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        x, c, rope, extra = (
-            hidden_states,
-            encoder_hidden_states,
-            image_rotary_emb,
-            joint_attention_kwargs or {},
-        )
-        if torch.is_grad_enabled():
-            return without_gradients(self, x, c, temb, rope, extra)
+        args = (hidden_states, encoder_hidden_states, temb, image_rotary_emb, joint_attention_kwargs or {})
+        return without_gradients(self, *args) if torch.is_grad_enabled() else self.replayer(self, *args)
+
+
+class FluxTransformerBlock(_FluxBlock, stock.FluxTransformerBlock):
+    stream = "dual"
+
+    def swap_parts(self) -> None:
+        AdaLayerNormZero.adopt(self.norm1)
+        AdaLayerNormZero.adopt(self.norm1_context)
+        FluxAttention.adopt(self.attn, self.runtime, _QKV, _ADDED_QKV)
+
+    def compute(self, x: Tensor, c: Tensor, temb: Tensor, rope: Rope | None, extra: dict[str, Any]) -> Any:
         if self.parts.disturbed():
             return stock.FluxTransformerBlock.forward(self, x, c, temb, rope, extra)
         fuse, mode = self.runtime.options.fuse, self.runtime.activations(x)
@@ -210,32 +209,16 @@ class FluxTransformerBlock(FusedBlock, stock.FluxTransformerBlock):
         return c, x
 
 
-class FluxSingleTransformerBlock(FusedBlock, stock.FluxSingleTransformerBlock):
+class FluxSingleTransformerBlock(_FluxBlock, stock.FluxSingleTransformerBlock):
     stream = "single"
-    attentions = ("attn",)
-
-    attn: Any
 
     def swap_parts(self) -> None:
         AdaLayerNormZeroSingle.adopt(self.norm)
         FluxAttention.adopt(self.attn, self.runtime, _QKV)
 
-    def forward(
-        self,
-        hidden_states: Tensor,
-        encoder_hidden_states: Tensor,
-        temb: Tensor,
-        image_rotary_emb: Rope | None = None,
-        joint_attention_kwargs: dict[str, Any] | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        image, text, rope, extra = (
-            hidden_states,
-            encoder_hidden_states,
-            image_rotary_emb,
-            joint_attention_kwargs or {},
-        )
-        if torch.is_grad_enabled():
-            return without_gradients(self, image, text, temb, rope, extra)
+    def compute(
+        self, image: Tensor, text: Tensor, temb: Tensor, rope: Rope | None, extra: dict[str, Any]
+    ) -> Any:
         if self.parts.disturbed():
             return stock.FluxSingleTransformerBlock.forward(self, image, text, temb, rope, extra)
         x = _join(text, image)

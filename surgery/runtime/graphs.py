@@ -1,10 +1,9 @@
 """Captures a transformer's step as a CUDA graph, once for each input shape, and replays it.
 
 A graph holds addresses and constants, not modules. So every call first checks that the model is
-still the one that was captured (`_Snapshot`), and any change starts the captures afresh.
+still the one that was captured (`Snapshot`), and any change starts the captures afresh.
 """
 
-import copy
 import gc
 import re
 import threading
@@ -22,13 +21,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from surgery.errors import KernelError, OptionError
+from surgery.runtime.snapshot import Snapshot
 
 # Per model. The graphs share one memory pool, so each adds only its inputs and its output.
 MAX_GRAPHS = 8
 
 _ATTRIBUTE = "_graphed_forward"
-_LORA_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
-_PROCESSOR_SWITCHES = ("_attention_backend", "_parallel_config", "scale")
 # Words in the names of diffusers' hooks.
 _HOOKS = {"offloading": "offload", "a step cache": "cache|fbc_|broadcast", "context parallelism": "^cp_"}
 
@@ -47,7 +45,7 @@ def disable(model: nn.Module) -> None:
     """Goes back to launching kernels one by one, and frees the graphs' memory."""
     if _ATTRIBUTE not in vars(model):
         return
-    graphed = vars(model)[_ATTRIBUTE]
+    graphed: _GraphedForward = vars(model)[_ATTRIBUTE]
     graphed.enabled = False
     graphed.captures.clear()
     # A hook that was added later holds on to the wrapper, which then stays and passes calls on.
@@ -90,64 +88,6 @@ def _refuse_obstacles(model: nn.Module) -> None:
             f"cuda_graph=True cannot work with {obstacle}: a replayed step runs no Python. "
             "Remove that, or load with cuda_graph=False."
         )
-
-
-class _Snapshot:
-    """All that a capture bakes in: the module tree, tensor addresses, LoRA's and attention's switches.
-
-    Walking the modules takes milliseconds, so the walk is done once and leaves flat lists of
-    dictionaries and keys, which `holds` reads without a Python loop. No weight is kept alive.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self.sized: list[dict] = []
-        self.hooks: list[dict] = []
-        self.scalars: list[Tensor] = []
-        self.tensors: tuple[list[dict], list[str]] = ([], [])
-        self.settings: tuple[list[dict], list[str]] = ([], [])
-        for module in model.modules():
-            state = vars(module)
-            self.sized.append(state)  # hooks and compilation announce themselves with a new attribute
-            if module is not model:
-                self.hooks += (module._forward_hooks, module._forward_pre_hooks)
-            if module._modules or isinstance(module, nn.ModuleDict):
-                self.sized.append(module._modules)
-            for members in (module._modules, module._parameters, module._buffers):
-                self._watch(members, *members)
-            self._watch(state, *state.keys() & {"forward", "_compiled_call_impl", "processor"})
-            if "_active_adapter" in state:
-                self._watch(state, "scaling", *_LORA_SWITCHES)
-                if isinstance(scaling := state.get("scaling"), dict):
-                    self._watch(scaling, *scaling)
-                    # Hot swapping makes these tensors. A kernel gets one that is on the CPU as a constant.
-                    self.scalars += (s for s in scaling.values() if isinstance(s, Tensor) and s.is_cpu)
-            if hasattr(module, "processor"):
-                self._watch(vars(module.processor), *_PROCESSOR_SWITCHES)
-        self.sizes = list(map(len, self.sized))
-        self.addresses = self._addresses()
-        self.constants = list(map(float, self.scalars))
-        self.values = [copy.copy(v) if isinstance(v, list) else v for v in map(dict.get, *self.settings)]
-
-    def _watch(self, owner: dict, *keys: str) -> None:
-        for key in keys:
-            owners, names = self.tensors if isinstance(owner.get(key), Tensor) else self.settings
-            owners.append(owner)
-            names.append(key)
-
-    def _addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, map(dict.get, *self.tensors)))  # type: ignore[arg-type]
-
-    def holds(self) -> bool:
-        try:
-            return (
-                not any(self.hooks)
-                and list(map(len, self.sized)) == self.sizes
-                and list(map(dict.get, *self.settings)) == self.values
-                and self._addresses() == self.addresses
-                and list(map(float, self.scalars)) == self.constants
-            )
-        except TypeError:  # a tensor has become something else
-            return False
 
 
 def _describe(value: Any, tensors: list[Tensor]) -> tuple:
@@ -208,7 +148,7 @@ class _Captures:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.steps: OrderedDict[Hashable, _Step] = OrderedDict()
-        self.snapshot: _Snapshot | None = None
+        self.snapshot: Snapshot | None = None
         self.weight: weakref.ref | None = None
         self.stream: torch.cuda.Stream | None = None  # where captures are made
         self.last_stream: torch.cuda.Stream | None = None  # where the last step ran
@@ -218,7 +158,7 @@ class _Captures:
         self.snapshot = self.weight = self.last_stream = None
 
     def watch(self, model: nn.Module) -> None:
-        self.snapshot = _Snapshot(model)
+        self.snapshot = Snapshot(model)
         # Moving the model off the GPU should free the graphs' memory then, not at the next call.
         weight = next(parameter for parameter in model.parameters() if parameter.numel())
         self.weight = weakref.ref(weight.untyped_storage(), self.clear)

@@ -12,7 +12,7 @@ from surgery.checkpoint.descriptors import Layer
 from surgery.ops import gemm
 from surgery.ops.activation import activation
 from surgery.ops.gemv import gemv
-from surgery.ops.operand import DENSE, Operand, Store, Weight
+from surgery.ops.operand import DENSE, LowRank, Operand, Store, Weight
 from surgery.runtime.gradients import without_gradients
 from surgery.runtime.producers import NOTHING, Epilogue, dense, finish
 from surgery.runtime.state import Runtime
@@ -114,10 +114,11 @@ class PackedLinear(_Facade):
         *,
         offset: Tensor | None = None,
         segment: int | None = None,
+        low_rank: LowRank | None = None,
     ) -> Any:
         """`offset` asks for AdaLN's FP32 `linear(silu(x)) + offset`; `segment`, for one member's columns."""
         if isinstance(x, Operand):
-            return self._multiply(x, self._tensors(), epilogue)
+            return self._multiply(x, self._tensors(), epilogue, low_rank)
         if offset is not None:
             return self._modulate(x, True, offset)
         if torch.is_grad_enabled():
@@ -162,22 +163,23 @@ class PackedLinear(_Facade):
             own["alpha_bits"], own["bias"], self.layer.uniform, own["expanded"],
         )  # fmt: skip
 
-    def _multiply(self, x: Operand, weight: Weight, epilogue: Epilogue) -> Operand:
+    def _multiply(
+        self, x: Operand, weight: Weight, epilogue: Epilogue, low_rank: LowRank | None = None
+    ) -> Operand:
         options = self.runtime.options
         if x.codes is None or not self.reads_codes:
             x = self.quantize(dense(x))
-        if options.fuse and not self.layer.rank:
-            gelu, store, residual, modulation, gate = epilogue
-            fused = self.fuses_gelu or not gelu
-            return gemm.linear(
-                x, weight, self.dtype, backend=options.gemm, gelu=gelu, store=store,
-                fuse_epilogue=fused, residual=residual, modulation=modulation, gate=gate,
-            )  # fmt: skip
-        y = dense(gemm.linear(x, weight, self.dtype, backend=options.gemm))
         if self.layer.rank:
-            down = F.linear(dense(x), self.low_rank_down)
-            y.flatten(0, 1).addmm_(down.flatten(0, 1), self.low_rank_up.t())
-        return finish(options.fuse, y, epilogue)
+            assert low_rank is None
+            low_rank = LowRank(F.linear(dense(x), self.low_rank_down), self.low_rank_up)
+        if not options.fuse:
+            y = gemm.linear(x, weight, self.dtype, backend=options.gemm, low_rank=low_rank)
+            return finish(False, dense(y), epilogue)
+        gelu, store, residual, modulation, gate = epilogue
+        return gemm.linear(
+            x, weight, self.dtype, backend=options.gemm, gelu=gelu, store=store, low_rank=low_rank,
+            fuse_epilogue=self.fuses_gelu or not gelu, residual=residual, modulation=modulation, gate=gate,
+        )  # fmt: skip
 
     def _segment(self, x: Tensor, index: int | None) -> Tensor:
         weight = self._tensors()

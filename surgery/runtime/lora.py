@@ -1,8 +1,7 @@
-"""Adds PEFT's LoRA terms to a product in place.
+"""Hands PEFT's LoRA terms to the GEMM, or adds them to its product in place.
 
 PEFT's own `forward` writes each term out in full, scales it and adds it: three more passes over
-the output. Here the second low-rank GEMM accumulates into the output. Nothing is cached, so
-adapters can be swapped, rescaled and moved at any time.
+the output. Nothing is cached here, so adapters can be swapped, rescaled and moved at any time.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surgery.ops.operand import LowRank
 from surgery.runtime.hooks import is_bare, is_watched
 
 
@@ -54,12 +54,33 @@ def terms(wrapper: Any, dtype: torch.dtype, column: int = 0) -> list[Term] | Non
     return found
 
 
+def factors(x: Tensor, parts: list[Any]) -> LowRank | None:
+    """The terms of each equal part of the output as one `LowRank`, if they have equal ranks and no bias."""
+    found = [term for part in parts if part for term in part]
+    ranks = [sum([term.up.shape[1] for term in part or ()]) for part in parts]
+    if not found or min(ranks) != max(ranks) or any([term.bias is not None for term in found]):
+        return None
+    first = found[0].scaling
+    if all([isinstance(term.scaling, float | int) for term in found]) and all(
+        [t.scaling == first for t in found]
+    ):
+        low = F.linear(x, _joined([term.down for term in found], 0))
+        low = low if first == 1 else low.mul_(first)
+    else:
+        low = F.linear(x, _joined([term.down * term.scaling for term in found], 0))
+    up = _joined([_joined([term.up for term in part], 1) for part in parts], 0)
+    return LowRank(low.contiguous(), up.contiguous())
+
+
+def _joined(tensors: list[Tensor], dim: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
 def add_terms(y: Tensor, x: Tensor, found: list[Term]) -> None:
     """Adds to a contiguous `y` `[..., N]`. All terms share one pass over `x` `[..., K]`."""
     if not found:
         return
-    downs = found[0].down if len(found) == 1 else torch.cat([term.down for term in found])
-    low = F.linear(x.reshape(-1, x.shape[-1]), downs)
+    low = F.linear(x.reshape(-1, x.shape[-1]), _joined([term.down for term in found], 0))
     out = y.view(-1, y.shape[-1])
     start = 0
     for _, up, bias, scaling, column in found:

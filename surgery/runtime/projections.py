@@ -23,9 +23,15 @@ def project(fuse: bool, linear: Any, x: Operand, epilogue: Epilogue = NOTHING) -
         return finish(fuse, linear(source), epilogue)
     if not terms:
         return project(fuse, linear.base_layer, x, epilogue)
+    if _takes_factors(linear.base_layer) and (low_rank := lora.factors(source, [terms])) is not None:
+        return linear.base_layer(x, epilogue, low_rank=low_rank)
     y = dense(project(fuse, linear.base_layer, x)).contiguous()
     lora.add_terms(y, source, terms)
     return finish(fuse, y, epilogue)
+
+
+def _takes_factors(linear: Any) -> bool:
+    return type(linear) is PackedLinear and not linear.layer.rank
 
 
 def feed_forward(
@@ -63,20 +69,24 @@ class Group:
     def __call__(self, fuse: bool, x: Operand) -> Any:
         if self.merged is None:
             return [dense(project(fuse, self.children[name], x)) for name in self.members]
-        y = dense(project(fuse, self.children[self.merged], x))
+        merged = self.children[self.merged]
         if any_replaced(self.ports) or "forward" in self.ports[0][2].__dict__:
-            return self._through_ports(x, y)
-        return y.chunk(len(self.members), 2)
+            return self._through_ports(fuse, merged, x)
+        return dense(project(fuse, merged, x)).chunk(len(self.members), 2)
 
-    def _through_ports(self, x: Operand, y: Tensor) -> list[Tensor]:
-        width = y.shape[2] // len(self.members)
+    def _through_ports(self, fuse: bool, merged: Any, x: Operand) -> list[Tensor]:
+        width: Any = self.ports[0][2].out_features
         modules = [self.children[name] for name in self.members]
         found = [
-            None if type(module) is Port else lora.terms(module, y.dtype, index * width)
+            None if type(module) is Port else lora.terms(module, dense(x).dtype, index * width)
             for index, module in enumerate(modules)
         ]
-        if any(found):
-            lora.add_terms(y, dense(x), [term for terms in found if terms for term in terms])
+        if all(found) and _takes_factors(merged) and (low_rank := lora.factors(dense(x), found)) is not None:
+            y = dense(merged(x, low_rank=low_rank))
+        else:
+            y = dense(project(fuse, merged, x))
+            if any(found):
+                lora.add_terms(y, dense(x), [term for terms in found if terms for term in terms])
         parts = list(y.chunk(len(modules), 2))
         for index, (module, terms, (_, _, port)) in enumerate(zip(modules, found, self.ports, strict=True)):
             if terms is not None:

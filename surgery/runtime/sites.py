@@ -9,6 +9,7 @@ from surgery.ops.operand import DENSE, Store
 from surgery.options import Options
 from surgery.runtime.hooks import Parts, any_replaced, find_slot
 from surgery.runtime.linear import PackedLinear, unloaded
+from surgery.runtime.replay import Replayer
 from surgery.runtime.state import Runtime
 
 
@@ -48,11 +49,13 @@ class FusedBlock(nn.Module):
     runtime: Runtime
     parts: Parts
     sites: dict[str, Site]
+    replayer: Replayer
 
     @classmethod
     def adopt(cls, block: Any, runtime: Runtime, sites: list[descriptors.Site]) -> None:
         block.__class__ = cls
         block.runtime = runtime
+        block.replayer = Replayer()
         block.swap_parts()
         block.parts = Parts(block, apart=cls.attentions)
         block.sites = {site.role: Site(block, site) for site in sites}
@@ -62,6 +65,10 @@ class FusedBlock(nn.Module):
 
     def swap_parts(self) -> None:
         """Replaces the children and tensors that the fused `forward` needs in another form."""
+        raise NotImplementedError
+
+    def compute(self, *args: Any) -> Any:
+        """`forward` without gradients, and with its arguments in order."""
         raise NotImplementedError
 
     def store(self, role: str, activations: str, dense: bool = False) -> Store:

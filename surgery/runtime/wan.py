@@ -116,11 +116,12 @@ class WanTransformerBlock(FusedBlock, stock.WanTransformerBlock):
     ) -> Tensor:
         if torch.is_grad_enabled():
             return without_gradients(self, hidden_states, encoder_hidden_states, temb, rotary_emb)
+        return self.replayer(self, hidden_states, encoder_hidden_states, temb, rotary_emb)
+
+    def compute(self, x: Tensor, context: Tensor, temb: Tensor, rotary_emb: Any) -> Tensor:
         if self.parts.disturbed():
-            return stock.WanTransformerBlock.forward(
-                self, hidden_states, encoder_hidden_states, temb, rotary_emb
-            )
-        x, fuse, mode = hidden_states, self.runtime.options.fuse, self.runtime.activations(hidden_states)
+            return stock.WanTransformerBlock.forward(self, x, context, temb, rotary_emb)
+        fuse, mode = self.runtime.options.fuse, self.runtime.activations(x)
         attn1, attn2, norm2, eps = self.attn1, self.attn2, self.norm2, self.norm1.eps
         rows = Modulation(temb, self.modulation_bits)
 
@@ -142,9 +143,9 @@ class WanTransformerBlock(FusedBlock, stock.WanTransformerBlock):
         else:
             x, h = norm2(x, store, fuse, modulation=rows, branch=branch, gate=GATE)
         if plain:
-            branch = attn2(h.dense, encoder_hidden_states, None, None)
+            branch = attn2(h.dense, context, None, None)
         else:
-            text, image = attn2.split(encoder_hidden_states)
+            text, image = attn2.split(context)
             text = emit(fuse, text, self.store("attn2_text", mode))
             image = None if image is None else emit(fuse, image, self.store("attn2_image", mode))
             branch = attn2(h, (text, image), None, None, self.store("attn2_out", mode))

@@ -77,10 +77,8 @@ def compare_paths(model: Any, inputs: dict[str, Tensor]) -> Agreement:
             configure(model, fuse=fuse, cuda_graph=False)
             outputs.append(model(**inputs, return_dict=False)[0])
         activations = runtime.activations(outputs[0])
-        if (
-            runtime.options.gemm == "auto"
-        ):  # two back ends round differently, and it may pick one for each path
-            configure(model, gemm="triton")
+        if runtime.options.gemm == "auto":  # it may pick a back end for each path, and two round differently
+            configure(model, gemm="fixed")
         for name, block in model.named_modules():
             if isinstance(block, FusedBlock):
                 check = _BlockCheck(model, name, activations, results)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from surgery import formats
 from surgery.ops.gemm import linear
-from surgery.ops.operand import Operand, Store, Weight
+from surgery.ops.operand import LowRank, Operand, Store, Weight
 from surgery.ops.store import write_reference
 
 INPUT_AMAX = 5.0
@@ -50,6 +50,12 @@ def make_case(route, shape, columns, dtype, **options):
 
 def make_store(format, dense=False, amax=4.0):
     return Store(format, scale_bits(amax / 2688), 6.0 if format == "e4m3" else 1.0, dense)
+
+
+def make_low_rank(batch, tokens, rows, rank, parts, dtype):
+    """A term about as large as the product."""
+    low, up = torch.randn(batch, tokens, parts * rank), torch.randn(rows, rank) / rank**0.5
+    return LowRank(low.to(dtype), up.to(dtype))
 
 
 def poisoned(store, shape, dtype):
@@ -97,13 +103,15 @@ def check(device, x, weight, dtype, backend="auto", **options):
     return actual
 
 
-def reference(x, weight, dtype, *, gelu=False, store=None, residual=None, modulation=None, gate=None):
+def reference(
+    x, weight, dtype, *, gelu=False, store=None, residual=None, modulation=None, gate=None, low_rank=None
+):
     """Calls the registered CPU op itself, so that it stays the reference when `linear` is redirected."""
     store = store or Store()
     data = x.dense if x.codes is None else x.codes
     out = store.allocate(data, (*data.shape[:2], weight.codes.shape[0]), dtype)
     torch.ops.surgery.gemm(
         data, x.block_scales, *weight, dtype, "auto", gelu, residual, *(modulation or (None, None)), gate,
-        *out, store.scale, store.factor, store.column,
+        *(low_rank or (None, None)), *out, store.scale, store.factor, store.column,
     )  # fmt: skip
     return out

@@ -51,7 +51,7 @@ def test_int8_withstands_outlier_channels_and_a_shared_offset(device):
 @pytest.mark.parametrize(
     ("batch", "heads", "queries", "keys"),
     # One key; ragged tails; more sets of queries than SMs, with one tile and with many; paired blocks.
-    [(1, 1, 1, 1), (2, 2, 77, 129), (3, 5, 1300, 3), (2, 24, 700, 650), (1, 9, 4225, 300)],
+    [(1, 1, 1, 1), (2, 2, 77, 129), (1, 2, 130, 512), (3, 5, 1300, 3), (2, 24, 700, 650), (1, 9, 4225, 300)],
 )
 def test_matches_the_reference(kind, dtype, batch, heads, queries, keys):
     q = normal(batch, queries, 2 * heads * 128, dtype=dtype)[..., heads * 128 :]
@@ -112,6 +112,24 @@ def test_weak_keys_count_beside_a_sink(kind):
 def test_large_scores_stay_finite_and_pick_the_right_key(kind):
     k, v = (30 * normal(1, 500, 256)).cuda(), normal(1, 500, 256, seed=1).cuda()
     assert error(attend(kind, k, k, (v,)).dense, v) < 0.03
+
+
+@gpu
+@pytest.mark.parametrize("size", [1e-3, 0.5, 3.0, 1e3])
+def test_saturated_codes_do_not_overflow_the_fp16_scores(size):
+    # Every code is 448 or its negative, and some keys agree with a query in all 128 signs.
+    k, v = size * normal(1, 700, 128).sign(), normal(1, 700, 128, seed=1)
+    q = torch.cat([k[:, :100], -k[:, :100], torch.zeros_like(k[:, :8])], 1)
+    found, expected = both(attend, "fp8", q, k, (v,))
+    assert error(found.dense, expected.dense) < P_ERROR
+
+
+@gpu
+def test_queries_far_below_their_calibrated_range_keep_their_precision():
+    q, k, v = normal(1, 600, 3 * 128).chunk(3, -1)
+    q[0, 0, 0], k[0, 0, 1] = 500, 50
+    found, expected = both(attend, "fp8", q, k, (v,))
+    assert error(found.dense, expected.dense) < P_ERROR
 
 
 @gpu

@@ -23,6 +23,7 @@ from tests.ops.gemm_cases import (
     check,
     make_case,
     make_input,
+    make_low_rank,
     make_store,
     make_weight,
     move,
@@ -90,7 +91,7 @@ def test_traces_whole(device):
 
     traced = torch.compile(step, fullgraph=True, backend="aot_eager")(x)
     torch.testing.assert_close(traced, step(x), rtol=0, atol=0)
-    arguments = (x.codes, None, *weight, BF16, "triton", True, None, None, None, None)
+    arguments = (x.codes, None, *weight, BF16, "triton", True, *[None] * 6)
     torch.library.opcheck(torch.ops.surgery.gemm, (*arguments, *traced, store.scale, 6.0, 0))
 
 
@@ -377,3 +378,17 @@ def test_all_positive_sum_is_no_worse_than_the_library():
     errors = [((result - exact).norm() / exact.norm()).item() for result in (ours, library)]
     print(f"relative error: Triton {errors[0]:.4f}, library {errors[1]:.4f}")
     assert errors[0] <= 1.01 * errors[1]
+
+
+@pytest.mark.parametrize("backend", ["cublas", "triton", "fixed"])
+@pytest.mark.parametrize(("rank", "parts"), [(4, 3), (16, 1)])
+def test_low_rank_term(device, backend, rank, parts):
+    x, weight = make_case(FP8_MODE, (2, 40, 128), 384, BF16)
+    low_rank, residual = make_low_rank(2, 40, 384, rank, parts, BF16), torch.randn(2, 40, 384).to(BF16)
+    pairs = zip(low_rank.low.float().chunk(parts, 2), low_rank.up.float().chunk(parts), strict=True)
+    y = product_reference(x, weight) + torch.cat([low @ up.T for low, up in pairs], 2)
+    for options, expected in (({}, y), ({"residual": move(residual, device)}, y + residual)):
+        found = linear(
+            *move((x, weight), device), BF16, backend=backend, low_rank=move(low_rank, device), **options
+        )
+        assert (found.dense.cpu() - expected).norm() < 0.005 * expected.norm()

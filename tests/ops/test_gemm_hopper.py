@@ -6,7 +6,7 @@ from surgery.ops import gemm_dispatch, gemm_hopper, gemm_tuning
 from surgery.ops.gemm import linear
 from surgery.ops.operand import Modulation
 from tests.ops.compare import assert_equal, poison
-from tests.ops.gemm_cases import check, make_case, make_store, move, poisoned
+from tests.ops.gemm_cases import check, make_case, make_low_rank, make_store, move, poisoned
 
 gpu = pytest.mark.gpu
 ROUTE = ("e4m3", "nvfp4")
@@ -77,3 +77,13 @@ def test_every_tiling_equals_the_triton_kernel(monkeypatch, tokens):
     for _ in range(5):
         poison()
         assert_equal(linear(x, weight, BF16), expected)
+
+
+@gpu
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize(("rank", "parts", "channels"), [(8, 1, 256), (64, 3, 384), (136, 3, 768)])
+def test_low_rank_term_joins_the_accumulator(dtype, rank, parts, channels):
+    x, weight = make_case(ROUTE, (2, 2700, 256), channels, dtype)
+    low_rank = make_low_rank(2, 2700, channels, rank, parts, dtype)
+    check("cuda", x, weight, dtype, low_rank=low_rank)
+    check("cuda", x, weight, dtype, low_rank=low_rank, gelu=True, store=make_store("e4m3"))

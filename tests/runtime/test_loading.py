@@ -122,7 +122,7 @@ def test_wrong_kinds_of_argument(export):
     [
         (dict(activations="int4"), "'auto', 'nvfp4', 'fp8', 'bf16'"),
         (dict(attention=None), "'bf16', 'fp8', 'int8'"),
-        (dict(gemm="cutlass"), "'auto', 'cublas', 'triton'"),
+        (dict(gemm="cutlass"), "'auto', 'cublas', 'triton', 'fixed'"),
         (dict(mlp_gelu="both"), "'full', 'single', 'dual', '1', '0'"),
         (dict(weights="dense"), "'packed', 'expanded'"),
         (dict(weights="expanded", activations="nvfp4"), "only 'fp8' mode"),
