@@ -12,15 +12,7 @@
 
 constexpr int WARPS = (WIDTH + 511) / 512, THREADS = 32 * WARPS;
 constexpr int INPUTS = BRANCH ? 2 : 1;
-// Rounding to NVFP4 is half the work. It waits for the next row, and fills the time that its statistics take.
-constexpr bool DEFER = FORMAT == NVFP4 && NORMALIZE && !BRANCH && !NODEFER;
 static_assert(WIDTH % 16 == 0 && THREADS <= 1024);
-
-#if __CUDA_ARCH__ >= 900
-#define AWAIT_PHASE "mbarrier.try_wait"
-#else
-#define AWAIT_PHASE "mbarrier.test_wait"
-#endif
 
 #if FLOAT_VALUES
 using Value = float;
@@ -62,68 +54,59 @@ struct Chunks {
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(write + offset + 512 * half), "l"(source + 256 * half) : "memory");
   }
 
-  DEVICE void take(float (&v)[16], u32 offset) const {
+  DEVICE Packed<16> take(u32 offset) const {
     Packed<16> x;
     UNROLL for (int half = 0; half < 2; ++half) {
       u32* to = x.pair + 4 * half;
       asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(read[half] + offset) : "memory");
     }
-    x.to(v);
+    return x;
   }
 };
 
-// The row's mean and mean square; each half of a warp reduces one of them. A warp posts its share,
-// may do other work, and then collects. Rows alternate between two buffers, so one barrier is enough.
-struct Moments {
+// Means over the row of two quantities; each half of a warp reduces one of them. Successive calls
+// alternate between two buffers, so one barrier is enough.
+struct RowMeans {
   static constexpr int SLOTS = (WARPS + 3) / 4 * 4;
-  struct Exchange {
-    alignas(16) float partial[2][2][SLOTS];
-    u64 barrier;
-  };
-  Exchange& shared;
-  u32 turn = 1, side = threadIdx.x / 16 % 2;
+  float (*partial)[2][SLOTS];
+  int turn = 0;
 
-  DEVICE explicit Moments(Exchange& exchange) : shared(exchange) {
-    if (DEFER && threadIdx.x == 0)
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(&shared.barrier)), "n"(WARPS) : "memory");
-    if constexpr (DEFER) __syncthreads();
-  }
-
-  DEVICE void post(const float (&v)[16], bool active) {
-    float sum = 0, squares = 0;
-    UNROLL for (int i = 0; i < 16; ++i) sum += v[i], squares = fmaf(v[i], v[i], squares);
-    if (!active) sum = squares = 0;
-    const float warp_sum = lane_sum<16>((side ? squares : sum) + __shfl_xor_sync(WARP, side ? sum : squares, 16));
-    turn ^= 1;
-    if (threadIdx.x % 16 == 0) shared.partial[turn][side][threadIdx.x / 32] = warp_sum;
-    if constexpr (DEFER) {
-      __syncwarp();
-      if (threadIdx.x % 32 == 0)
-        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(shared_address(&shared.barrier)) : "memory");
-    }
-  }
-
-  DEVICE float2 collect() const {
-    if constexpr (DEFER)
-      asm volatile("{.reg .pred done; again: " AWAIT_PHASE ".parity.shared.b64 done, [%0], %1; @!done bra again;}"
-                   :: "r"(shared_address(&shared.barrier)), "r"(turn) : "memory");
-    else __syncthreads();
+  DEVICE float2 operator()(float first, float second) {
+    const int side = threadIdx.x / 16 % 2;
+    const float kept = (side ? second : first) + __shfl_xor_sync(WARP, side ? first : second, 16);
+    float* sums = partial[turn ^= 1][side];
+    const float warp_sum = lane_sum<16>(kept);
+    if (threadIdx.x % 16 == 0) sums[threadIdx.x / 32] = warp_sum;
+    __syncthreads();
     float all[SLOTS];
-    load_values(all, shared.partial[turn][side]);
+    load_values(all, sums);
     UNROLL for (int step = 1; step < WARPS; step *= 2)
       UNROLL for (int i = 0; i + step < WARPS; i += 2 * step) all[i] += all[i + step];
     return make_float2(__shfl_sync(WARP, all[0], 0) * (1.0f / WIDTH), __shfl_sync(WARP, all[0], 16) * (1.0f / WIDTH));
   }
 };
 
-// For values whose moments have been posted.
-DEVICE void normalize(float (&v)[16], bool active, float eps, Moments& moments) {
-  float2 m = moments.collect();
+// A quarter of the sum over four lanes. Two instructions of the idle tensor cores replace 16 additions.
+DEVICE float quad_mean(const Packed<16>& x) {
+  const u32 quarters = pack(0.25f, 0.25f);
+  float sums[4] = {};
+  UNROLL for (int i = 0; i < 8; i += 4) multiply_add(sums, {x.pair[i], x.pair[i + 1], x.pair[i + 2], x.pair[i + 3]}, quarters, quarters);
+  return sums[0] + sums[2];
+}
+
+// `v` is `x` in FP32.
+DEVICE void normalize(float (&v)[16], const Packed<16>& x, bool active, float eps, RowMeans& row_means) {
+  const auto moments = [&](bool unchanged) {
+    float sum = 0, squares = 0;
+    UNROLL for (int i = 0; i < 16; ++i) sum += v[i], squares = fmaf(v[i], v[i], squares);
+    if (MMASUM && unchanged && WIDTH % 64 == 0) sum = quad_mean(x);
+    return row_means(active ? sum : 0, active ? squares : 0);
+  };
+  float2 m = moments(true);
   if (m.x * m.x > 0.5f * m.y) {  // the mean dominates and the variance would cancel: centre, and redo
     UNROLL for (int i = 0; i < 16; ++i) v[i] -= m.x;
-    moments.post(v, active);
-    m = moments.collect();
+    m = moments(false);
   }
   float gain;
   asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(gain) : "f"(fmaxf(fmaf(-m.x, m.x, m.y), 0) + eps));
@@ -133,8 +116,8 @@ DEVICE void normalize(float (&v)[16], bool active, float eps, Moments& moments) 
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(const __grid_constant__ Params p) {
   extern __shared__ uint4 ring[];  // [STAGES][INPUTS][2 * THREADS]
-  __shared__ Moments::Exchange exchange;
-  Moments moments(exchange);
+  __shared__ alignas(16) float partial[2][2][RowMeans::SLOTS];
+  RowMeans row_means{partial};
   const u32 batch = blockIdx.y, column = threadIdx.x * 16, tokens = p.tokens;
   const bool active = WIDTH % 512 == 0 || column < WIDTH;
   await_predecessor();
@@ -180,19 +163,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
   const Writer writer(p.store);
   writer.pad_rows();
 
-  Packed<16> result;
-  const auto store = [&](u32 row) {
-    if (active) writer.write(row, column, result);
-    else writer.pad_columns(row, column);
-  };
-  u32 stage = 0, token = blockIdx.x;  // `stage` counts bytes
-  for (; token < tokens; token += gridDim.x) {
+  u32 stage = 0;  // in bytes
+  for (u32 token = blockIdx.x; token < tokens; token += gridDim.x) {
     if constexpr (PER_TOKEN) load_modulation(token);
     float v[16], branch[16];
     asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 1) : "memory");
     __syncwarp();
-    chunks.take(v, stage);
-    if constexpr (BRANCH) chunks.take(branch, stage + Chunks::ROW_BYTES);
+    Packed<16> x = chunks.take(stage);
+    x.to(v);
+    if constexpr (BRANCH) chunks.take(stage + Chunks::ROW_BYTES).to(branch);
     __syncwarp();
     prefetch(stage, token + STAGES * gridDim.x);
     stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
@@ -200,18 +179,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
     const u32 row = batch * tokens + token;
     if constexpr (BRANCH) {
       UNROLL for (int i = 0; i < 16; ++i) v[i] += GATE ? __fmul_rn(branch[i], gate[i]) : branch[i];
-      const auto sum = Packed<16>::from(v);
-      if (active) sum.store(p.sum + u64(row) * WIDTH + column);
-      sum.to(v);
+      x = Packed<16>::from(v);
+      if (active) x.store(p.sum + u64(row) * WIDTH + column);
+      x.to(v);
     }
-    if constexpr (NORMALIZE) moments.post(v, active);
-    if (DEFER && token != blockIdx.x) store(row - gridDim.x);
-    if constexpr (NORMALIZE) normalize(v, active, p.eps, moments);
+    if constexpr (NORMALIZE) normalize(v, x, active, p.eps, row_means);
     if constexpr (AFFINE || MODULATE) {
       UNROLL for (int i = 0; i < 16; ++i) v[i] = fmaf(v[i], multiplier[i], addend[i]);
     }
-    result = Packed<16>::from(v);
-    if constexpr (!DEFER) store(row);
+    if (active) writer.write(row, column, Packed<16>::from(v));
+    else writer.pad_columns(row, column);
   }
-  if constexpr (DEFER) store(batch * tokens + token - gridDim.x);
 }

@@ -18,7 +18,7 @@ from surgery.ops.operand import Operand, Store
 from surgery.ops.registry import STORE_SCHEMA, define
 
 # With fewer keys than this, converting the inputs costs more than 8 bits save.
-MIN_TOKENS = {"fp8": 1024, "int8": 2048}
+MIN_TOKENS = {"fp8": 512, "int8": 2048}
 _SMALLEST_RANGE = 1e-12
 
 

@@ -15,7 +15,7 @@ from surgery.ops.jit import Kernel
 TUNE = {"LOCK": 1, "MAGIC": 1}
 _SHARED_BYTES = 215 * 1024
 # Pairs of blocks share each K and V tile, halving L2 traffic, but take queries 256 at a time.
-_PAIR_FROM_QUERIES = 4096
+_PAIR_FROM_QUERIES = 8192
 
 
 @functools.cache

@@ -18,6 +18,8 @@ from surgery.ops.registry import STORE_SCHEMA, define
 
 MAX_WIDTH = 16384  # a block of 1,024 threads holds a row
 _RING_BYTES = 48 * 1024  # rows in flight per block: enough to cover memory latency with two blocks an SM
+# A block loads the modulation once for at least this many rows. Several waves even out the SMs' speeds.
+_BLOCK_ROWS = 30
 
 
 def residual_reference(
@@ -106,7 +108,7 @@ def _kernel(
         PER_TOKEN=per_token,
         FLOAT_VALUES=float_values,
         STAGES=stages,
-        NODEFER=0,
+        MMASUM=1,
         MIN_BLOCKS=max(640 // threads, 1),
     )
 
@@ -152,8 +154,9 @@ def _launch(
     parts = (branch is not None, gate is not None, eps is not None, weight is not None, scale is not None)
     kernel = _kernel(width, x.dtype, form, *parts, table is not None, per_token, float_values)
     function = launch.load(kernel, x.get_device())
+    resident = max(function.resident_blocks // max(batch, 1), 1)
     function(
-        min(tokens, max(function.resident_blocks // max(batch, 1), 1)),
+        min(tokens, resident * max(tokens // (resident * _BLOCK_ROWS), 1)),
         batch,
         *launch.rows(x),
         *(launch.NO_ROWS if branch is None else launch.rows(branch)),

@@ -51,7 +51,7 @@ def test_int8_withstands_outlier_channels_and_a_shared_offset(device):
 @pytest.mark.parametrize(
     ("batch", "heads", "queries", "keys"),
     # One key; ragged tails; more sets of queries than SMs, with one tile and with many; paired blocks.
-    [(1, 1, 1, 1), (2, 2, 77, 129), (1, 2, 130, 512), (3, 5, 1300, 3), (2, 24, 700, 650), (1, 9, 4225, 300)],
+    [(1, 1, 1, 1), (2, 2, 77, 129), (1, 2, 130, 512), (3, 5, 1300, 3), (2, 24, 700, 650), (1, 5, 8321, 300)],
 )
 def test_matches_the_reference(kind, dtype, batch, heads, queries, keys):
     q = normal(batch, queries, 2 * heads * 128, dtype=dtype)[..., heads * 128 :]
@@ -135,7 +135,7 @@ def test_queries_far_below_their_calibrated_range_keep_their_precision():
 @gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_repeats_exactly_and_replays_in_a_graph(kind):
-    qkv = normal(1, 4500, 3 * 1024).cuda()
+    qkv = normal(1, 8500, 3 * 512).cuda()
     q, k, v = qkv.chunk(3, -1)
     attend(kind, q, k, (v,))
     graph = torch.cuda.CUDAGraph()
