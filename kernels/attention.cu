@@ -81,7 +81,8 @@ DEVICE void produce(const Params& p, Shared shared) {
     ring.advance();
     return full;
   };
-  for (u32 n = 0;; ++n) {
+  u32 n = 0;
+  for (;; ++n) {
     const Work work(p, n);
     if (!work.exists) break;
     _Pragma("unroll 1") for (u32 tile = 0; tile < tiles; tile += 2) {
@@ -92,6 +93,7 @@ DEVICE void produce(const Params& p, Shared shared) {
       copy_box<1>(shared.q(), p.q, work.head * 128, work.first_query, work.batch, full);
     }
   }
+  shared.q_empty().wait(n % 2 ^ 1);
   fill(0, 0, 0, 0);
 }
 
@@ -136,10 +138,11 @@ DEVICE void issue_values(u32 (&o)[68], const u32 (&p)[32], u32 v) {
 }
 
 // The right to issue MMAs, which the two warpgroups hand back and forth through named barriers.
+// Left to themselves they get in each other's way, and lose an eighth of the speed.
 struct Turn {
   u32 group;
-  DEVICE void take() const { if (LOCK) asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory"); }
-  DEVICE void pass() const { if (LOCK) asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory"); }
+  DEVICE void take() const { asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory"); }
+  DEVICE void pass() const { asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory"); }
 };
 
 DEVICE void load_queries(u32 (&q)[16], Shared shared, u32 warp) {
@@ -212,7 +215,6 @@ DEVICE void consume(const Params& p, Shared shared) {
     mma_begin();
     issue_values(product, weights, k + 2 * TILE_BYTES / 16);
     issue_head(scores, q, k);
-    if (LOCK == 2) turn.pass();
     mma_wait<1>(product);
     if (set | tile) {  // the branch also keeps ptxas from moving this below the tail, which needs the registers
       UNROLL for (int i = 0; i < 64; ++i) total[i] = fmaf(total[i], softmax.carry[i / 2 % 2], __uint_as_float(product[i]));
@@ -220,7 +222,7 @@ DEVICE void consume(const Params& p, Shared shared) {
     }
     mma_begin();
     issue_tail(scores, q, k);
-    if (LOCK == 1) turn.pass();
+    turn.pass();
     mma_wait<0>(scores);
     release<CLUSTER>(shared.empty(ring.stage));
 

@@ -9,11 +9,10 @@
 #define HALF 0
 #endif
 #if HALF
-#define SCALAR "f16"
+#define PAIR "f16x2"
 #else
-#define SCALAR "bf16"
+#define PAIR "bf16x2"
 #endif
-#define PAIR SCALAR "x2"
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -67,12 +66,6 @@ DEVICE u32 multiply_pairs(u32 a, u32 b) {
   u32 product;  // sm_80 has no BF16 multiply; adding -0 changes nothing
   asm("fma.rn." PAIR " %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
   return product;
-}
-
-// The warp's `sums` (16 x 8) gain `a` (16 x 16) times `b` (16 x 8).
-DEVICE void multiply_add(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." SCALAR "." SCALAR ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // N consecutive 16-bit values, moved with the widest accesses that fit.

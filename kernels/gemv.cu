@@ -60,7 +60,16 @@ DEVICE void accumulate(float (&sum)[4], const Turn& turn, const u16* x) {
       UNROLL for (int i = 0; i < 4; ++i) a[r][i] = multiply_pairs(decode_e2m1(eight >> 4 * i), pack(s, s));
     }
     const auto b = Packed<8>::load(x + 8 * word);
-    UNROLL for (int i = 0; i < 4; i += 2) multiply_add(sum, {a[0][i], a[1][i], a[0][i + 1], a[1][i + 1]}, b.pair[i], b.pair[i + 1]);
+    UNROLL for (int i = 0; i < 4; i += 2)
+      asm("mma.sync.aligned.m16n8k16.row.col.f32."
+#if HALF
+          "f16.f16"
+#else
+          "bf16.bf16"
+#endif
+          ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+          : "r"(a[0][i]), "r"(a[1][i]), "r"(a[0][i + 1]), "r"(a[1][i + 1]), "r"(b.pair[i]), "r"(b.pair[i + 1]));
   }
 }
 

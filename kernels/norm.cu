@@ -54,14 +54,14 @@ struct Chunks {
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(write + offset + 512 * half), "l"(source + 256 * half) : "memory");
   }
 
-  DEVICE Packed<16> take(u32 offset) const {
+  DEVICE void take(float (&v)[16], u32 offset) const {
     Packed<16> x;
     UNROLL for (int half = 0; half < 2; ++half) {
       u32* to = x.pair + 4 * half;
       asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(read[half] + offset) : "memory");
     }
-    return x;
+    x.to(v);
   }
 };
 
@@ -87,26 +87,16 @@ struct RowMeans {
   }
 };
 
-// A quarter of the sum over four lanes. Two instructions of the idle tensor cores replace 16 additions.
-DEVICE float quad_mean(const Packed<16>& x) {
-  const u32 quarters = pack(0.25f, 0.25f);
-  float sums[4] = {};
-  UNROLL for (int i = 0; i < 8; i += 4) multiply_add(sums, {x.pair[i], x.pair[i + 1], x.pair[i + 2], x.pair[i + 3]}, quarters, quarters);
-  return sums[0] + sums[2];
-}
-
-// `v` is `x` in FP32.
-DEVICE void normalize(float (&v)[16], const Packed<16>& x, bool active, float eps, RowMeans& row_means) {
-  const auto moments = [&](bool unchanged) {
+DEVICE void normalize(float (&v)[16], bool active, float eps, RowMeans& row_means) {
+  const auto moments = [&] {
     float sum = 0, squares = 0;
     UNROLL for (int i = 0; i < 16; ++i) sum += v[i], squares = fmaf(v[i], v[i], squares);
-    if (MMASUM && unchanged && WIDTH % 64 == 0) sum = quad_mean(x);
     return row_means(active ? sum : 0, active ? squares : 0);
   };
-  float2 m = moments(true);
+  float2 m = moments();
   if (m.x * m.x > 0.5f * m.y) {  // the mean dominates and the variance would cancel: centre, and redo
     UNROLL for (int i = 0; i < 16; ++i) v[i] -= m.x;
-    m = moments(false);
+    m = moments();
   }
   float gain;
   asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(gain) : "f"(fmaxf(fmaf(-m.x, m.x, m.y), 0) + eps));
@@ -115,7 +105,8 @@ DEVICE void normalize(float (&v)[16], const Packed<16>& x, bool active, float ep
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(const __grid_constant__ Params p) {
-  extern __shared__ uint4 ring[];  // [STAGES][INPUTS][2 * THREADS]
+  // [STAGES][INPUTS][2 * THREADS]. Aligned, so that no copied sector is split.
+  extern __shared__ __align__(128) uint4 ring[];
   __shared__ alignas(16) float partial[2][2][RowMeans::SLOTS];
   RowMeans row_means{partial};
   const u32 batch = blockIdx.y, column = threadIdx.x * 16, tokens = p.tokens;
@@ -169,9 +160,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
     float v[16], branch[16];
     asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 1) : "memory");
     __syncwarp();
-    Packed<16> x = chunks.take(stage);
-    x.to(v);
-    if constexpr (BRANCH) chunks.take(stage + Chunks::ROW_BYTES).to(branch);
+    chunks.take(v, stage);
+    if constexpr (BRANCH) chunks.take(branch, stage + Chunks::ROW_BYTES);
     __syncwarp();
     prefetch(stage, token + STAGES * gridDim.x);
     stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
@@ -179,11 +169,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
     const u32 row = batch * tokens + token;
     if constexpr (BRANCH) {
       UNROLL for (int i = 0; i < 16; ++i) v[i] += GATE ? __fmul_rn(branch[i], gate[i]) : branch[i];
-      x = Packed<16>::from(v);
-      if (active) x.store(p.sum + u64(row) * WIDTH + column);
-      x.to(v);
+      const auto sum = Packed<16>::from(v);
+      if (active) sum.store(p.sum + u64(row) * WIDTH + column);
+      sum.to(v);
     }
-    if constexpr (NORMALIZE) normalize(v, x, active, p.eps, row_means);
+    if constexpr (NORMALIZE) normalize(v, active, p.eps, row_means);
     if constexpr (AFFINE || MODULATE) {
       UNROLL for (int i = 0; i < 16; ++i) v[i] = fmaf(v[i], multiplier[i], addend[i]);
     }

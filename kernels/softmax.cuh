@@ -109,7 +109,6 @@ struct IntegerSoftmax {
       return RAGGED && i / 4 * 8 + i % 2 >= valid ? __uint_as_float(0xff800000u) : __int2float_rn(s[i]);
     };
     float slope[2][2], offset[2];
-    const u32 one = gridDim.z;
     UNROLL for (int h = 0; h < 2; ++h) {
       float top;
       UNROLL for (int half = 0; half < 2; ++half) {
@@ -135,14 +134,7 @@ struct IntegerSoftmax {
       offset[h] = (TOP_CODE - top) * 0x1p-24f;
     }
     gather(weights, [&](int i) {
-      const auto code = [&](int e) {
-        if (!RAGGED && e < MAGIC) {
-          u32 biased;
-          asm("mad.lo.u32 %0, %1, %2, 0x4b400000;" : "=r"(biased) : "r"(s[2 * i + e]), "r"(one));
-          return fmaf(__uint_as_float(biased), slope[i % 2][i / 32], fmaf(-0x1.8p23f, slope[i % 2][i / 32], offset[i % 2]));
-        }
-        return fmaf(score(2 * i + e), slope[i % 2][i / 32], offset[i % 2]);
-      };
+      const auto code = [&](int e) { return fmaf(score(2 * i + e), slope[i % 2][i / 32], offset[i % 2]); };
       return f16x2::pack_relu(code(0), code(1));
     });
   }

@@ -70,6 +70,11 @@ def run(settings: Settings, sections: list[str], results: Results, *, warm: bool
 
     if {"kernels", "profile"} & set(sections):
         kernels.ceilings(settings, results)
+    if "kernels" in sections:
+        kernels.kernels(settings, results)
+    if "attention" in sections:
+        attention.attention(settings, results)
+    _release()
     for name in names:
         if results.value("checkpoint", name, "converted", "gb"):
             family = Family(name, settings, results)
@@ -77,9 +82,5 @@ def run(settings: Settings, sections: list[str], results: Results, *, warm: bool
                 section(family)
             del family
             _release()
-    if "kernels" in sections:
-        kernels.kernels(settings, results)
-    if "attention" in sections:
-        attention.attention(settings, results)
     if "convert" in sections:
         conversion.conversion(settings, results)

@@ -22,6 +22,7 @@ OURS: dict[str, dict[str, Any]] = {
     "int8_expanded_graph": EXPANDED | {"attention": "int8"},
 }
 ROWS = (*PEERS, *OURS)
+SHORT_ROWS = ("graph", *(row for row in OURS if "expanded" in row))
 
 SMALL_CASES = {"flux": "flux_512", "wan": "wan_1560"}
 LADDER_CASES = ("flux_512", "flux_2048", "wan_1560")
@@ -44,7 +45,7 @@ def steps(family: Family) -> None:
     peers = Peers(family)
     for case in family.cases:
         long = models.CASES[case].tokens > models.LONG_TOKENS
-        rows = [row for row in ROWS if (row in chosen if chosen else not (long and "expanded" in row))]
+        rows = [row for row in ROWS if (row in chosen if chosen else not (long and row in SHORT_ROWS))]
         for row in rows:
             if row in PEERS:
                 results.attempt(("steps", case, row), peers.measure, case, row)

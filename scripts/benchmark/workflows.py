@@ -79,7 +79,8 @@ def _offload(family: Family, case: str) -> Record:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     call = functools.partial(step, model, inputs)
-    call()  # diffusers learns the order of the blocks
+    for _ in range(2):  # diffusers learns the order of the blocks, and then prefetches
+        call()
     record, output = timing.time_calls(call, device)
     record |= {"plain_ms": resident["ms"], "cost": record["ms"] / resident["ms"] - 1}
     if on_gpu:

@@ -12,7 +12,6 @@ from surgery.ops import store as stores
 from surgery.ops.attention_inputs import TILE, Inputs
 from surgery.ops.jit import Kernel
 
-TUNE = {"LOCK": 1, "MAGIC": 1}
 _SHARED_BYTES = 215 * 1024
 # Pairs of blocks share each K and V tile, halving L2 traffic, but take queries 256 at a time.
 _PAIR_FROM_QUERIES = 8192
@@ -33,7 +32,6 @@ def _kernel(dtype: torch.dtype, form: stores.Form, int8: bool, cluster: int) -> 
         FORMAT=form[1],
         INT8=int8,
         CLUSTER=cluster,
-        **TUNE,
     )
 
 

@@ -17,9 +17,7 @@ from surgery.ops.operand import Modulation, Operand, Store
 from surgery.ops.registry import STORE_SCHEMA, define
 
 MAX_WIDTH = 16384  # a block of 1,024 threads holds a row
-_RING_BYTES = 48 * 1024  # rows in flight per block: enough to cover memory latency with two blocks an SM
-# A block loads the modulation once for at least this many rows. Several waves even out the SMs' speeds.
-_BLOCK_ROWS = 30
+_RING_BYTES = 48 * 1024
 
 
 def residual_reference(
@@ -88,7 +86,7 @@ def _kernel(
         raise KernelError(f"The norm kernel takes widths up to {MAX_WIDTH}, not {width}")
     threads = formats.round_up(width // formats.BLOCK, 32)
     stage_bytes = threads * 32 * (2 if branch else 1)
-    stages = min(max(_RING_BYTES // stage_bytes, 1), 4)
+    stages = 2 if 2 * stage_bytes <= _RING_BYTES else 1  # more rows in flight measured slower
     return Kernel(
         "norm.cu",
         "norm_rows",
@@ -108,7 +106,6 @@ def _kernel(
         PER_TOKEN=per_token,
         FLOAT_VALUES=float_values,
         STAGES=stages,
-        MMASUM=1,
         MIN_BLOCKS=max(640 // threads, 1),
     )
 
@@ -154,9 +151,8 @@ def _launch(
     parts = (branch is not None, gate is not None, eps is not None, weight is not None, scale is not None)
     kernel = _kernel(width, x.dtype, form, *parts, table is not None, per_token, float_values)
     function = launch.load(kernel, x.get_device())
-    resident = max(function.resident_blocks // max(batch, 1), 1)
     function(
-        min(tokens, resident * max(tokens // (resident * _BLOCK_ROWS), 1)),
+        min(tokens, max(function.resident_blocks // max(batch, 1), 1)),
         batch,
         *launch.rows(x),
         *(launch.NO_ROWS if branch is None else launch.rows(branch)),

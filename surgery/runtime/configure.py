@@ -96,16 +96,20 @@ def apply_options(model: nn.Module, options: Options) -> None:
     for name, block in model.named_modules():
         if not isinstance(block, FusedBlock):
             continue
-        for site in block.sites.values():
-            site.configure(options)
-        for module in block.modules():
-            if isinstance(module, PackedLinear):
-                module.fuses_gelu = options.fuses_gelu(block.stream)
-            elif isinstance(module, FusedAttention):
-                module.kind = (
-                    "bf16" if exemption(options, name, name in ignored, module) else options.attention
-                )
-                module.min_tokens = threshold
+        apply_fusion(block, options)
+        for attention in block.modules():
+            if isinstance(attention, FusedAttention):
+                exempt = exemption(options, name, name in ignored, attention)
+                attention.kind, attention.min_tokens = "bf16" if exempt else options.attention, threshold
+
+
+def apply_fusion(block: FusedBlock, options: Options) -> None:
+    """The part of `apply_options` that `fuse` affects, for one block."""
+    for site in block.sites.values():
+        site.configure(options)
+    for module in block.modules():
+        if isinstance(module, PackedLinear):
+            module.fuses_gelu = options.fuses_gelu(block.stream)
 
 
 def _hold_expansion(linear: PackedLinear, wanted: bool) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from surgery.checkpoint.descriptors import Plan
 from surgery.errors import CheckpointError
 from surgery.options import Options
-from surgery.runtime import flux, wan
+from surgery.runtime import embedders, flux, wan
 from surgery.runtime.linear import PackedLinear, Port, unloaded
 from surgery.runtime.state import Runtime
 from surgery.runtime.weight import refuse_merging
@@ -42,6 +42,7 @@ def swap_modules(model: Any, plan: Plan, options: Options) -> None:
         model.get_submodule(attention.name).qkv_scale_bits = unloaded(3)
     for name, block in blocks.items():
         BLOCKS[type(block)].adopt(block, runtime, sites[name])
+    embedders.adopt(model)
     model.fuse_lora = refuse_merging  # before PEFT rescales or merges any layer
 
 

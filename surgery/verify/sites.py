@@ -22,7 +22,7 @@ from surgery.errors import OptionError
 from surgery.ops.operand import Operand
 from surgery.ops.store import dequantize
 from surgery.runtime.attention import RMSNorm
-from surgery.runtime.configure import configure
+from surgery.runtime.configure import apply_fusion, configure
 from surgery.runtime.hooks import operand_aware
 from surgery.runtime.linear import PackedLinear
 from surgery.runtime.producers import dense
@@ -89,6 +89,12 @@ def compare_paths(model: Any, inputs: dict[str, Tensor]) -> Agreement:
     return Agreement(activations, tuple(results), cosine(*outputs))
 
 
+def _set_fusion(block: FusedBlock, fuse: bool) -> None:
+    """`configure` for the one block that is running: walking the whole model each time would take longer."""
+    block.runtime.options = block.runtime.options.changed(fuse=fuse)
+    apply_fusion(block, block.runtime.options)
+
+
 class _BlockCheck:
     def __init__(self, model: nn.Module, name: str, activations: str, results: list[SiteResult]) -> None:
         self.model, self.name, self.activations, self.results = model, name, activations, results
@@ -117,9 +123,9 @@ class _BlockCheck:
 
     def after(self, block: FusedBlock, args: tuple, kwargs: dict[str, Any], unfused: Any) -> None:
         self.fused = True
-        configure(self.model, fuse=True)
+        _set_fusion(block, True)
         fused = block.forward(*args, **kwargs)
-        configure(self.model, fuse=False)
+        _set_fusion(block, False)
         self.hooks.close()
         for pair in zip(fused, unfused, strict=True) if isinstance(fused, tuple) else [(fused, unfused)]:
             self._note("output", "dense", *pair)

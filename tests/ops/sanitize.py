@@ -1,6 +1,10 @@
 """Launches every kernel on ragged sizes, for compute-sanitizer. The tests check the values.
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m tests.ops.sanitize
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+compute-sanitizer --tool memcheck --report-api-errors no python -m tests.ops.sanitize
+
+Likewise racecheck, and synccheck with `--num-cuda-barriers 64`. The API errors left out are
+cuda-bindings asking the driver for functions that it may not have.
 """
 
 import itertools

@@ -103,6 +103,17 @@ def test_offload_on_the_gpu(folder, kind):
 
 
 @pytest.mark.gpu
+def test_group_offload_leaves_the_embedder_in_pinned_memory(folder):
+    model = load(folder, **ON_GPU | dict(device="cpu"))
+    embedder = model.condition_embedder if hasattr(model, "condition_embedder") else model.time_text_embed
+    before = [parameter.detach().clone() for parameter in embedder.parameters()]
+    GPU_OFFLOADS["blocks, streams"](pipeline(model))
+    run(model, inputs_of(folder, device="cuda", dtype=torch.bfloat16))
+    for parameter, expected in zip(embedder.parameters(), before, strict=True):
+        assert parameter.is_pinned() and torch.equal(parameter, expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["blocks, streams", "leaves, streams"])
 def test_the_same_lora_resident_and_offloaded(folder, kind):
     inputs, lora = inputs_of(folder, device="cuda", dtype=torch.bfloat16), lora_for(stock_twin(folder), 0.5)
