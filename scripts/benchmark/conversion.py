@@ -1,4 +1,4 @@
-"""`surgery convert` on a Wan expert against `cp` plus `sync`, and its peak memory. Needs no GPU."""
+"""`surgery convert` on a Wan expert against `cp` plus `sync`, and the memory to convert and load it."""
 
 import os
 import shutil
@@ -16,6 +16,11 @@ SURGERY = (sys.executable, "-m", "surgery")
 PEAK = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+# Reading every weight makes the pages of the mapped files count too.
+LOAD = (
+    "import sys, surgery; model = surgery.load_transformer(sys.argv[1], device='cpu');"
+    "[weight.max() for weight in model.parameters()]"
 )
 
 
@@ -51,7 +56,9 @@ def _convert(settings: Settings, blocks: int | None) -> Record:
         os.sync()
         seconds, peak_kib = _run(sys.executable, "-c", PEAK, *SURGERY, "convert", source, out)
         seconds += _run("sync")[0]
+        load_kib = _run(sys.executable, "-c", PEAK, sys.executable, "-c", LOAD, out)[1]
         return {
+            "load_peak_gb": int(load_kib) * 1024 / 1e9,
             "gb": sum(file.stat().st_size for file in source.iterdir()) / 1e9,
             "seconds": seconds,
             "copy_seconds": copy_seconds,

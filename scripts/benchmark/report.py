@@ -31,7 +31,7 @@ LISTS = {
     "agreement": ("Fused against unfused", "cosine sites least_equal_codes largest_dense_error"),
     "lora": ("LoRA", "plain_ms ms cost"),
     "offload": ("Offload", "plain_ms ms cost peak_gb reserved_gb"),
-    "convert": ("Conversion", "gb seconds copy_seconds ratio peak_gb"),
+    "convert": ("Conversion", "gb seconds copy_seconds ratio peak_gb load_peak_gb"),
 }
 
 

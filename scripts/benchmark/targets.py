@@ -85,4 +85,6 @@ def targets(results: Results) -> Iterator[Target]:
     yield Target("convert / (cp + sync)", value("convert", "wan", "all blocks", "ratio"), "<=", 3)
     yield Target("convert: peak, GB", peaks[0], "<=", 2)
     yield Target("convert: peak at 40 blocks / at 4", ratio(*peaks), "<=", 1.1)
+    loading, size = (value("convert", "wan", "all blocks", field) for field in ("load_peak_gb", "gb"))
+    yield Target("load: host memory beyond the weights, GB", loading and size and loading - size, "<=", 2)
     yield Target("surgery --help, seconds", value("convert", "surgery --help", "start", "seconds"), "<=", 0.5)

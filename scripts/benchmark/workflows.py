@@ -74,6 +74,7 @@ def _offload(family: Family, case: str) -> Record:
     model.enable_group_offload(
         device, torch.device("cpu"), offload_type="block_level", num_blocks_per_group=1, use_stream=on_gpu
     )
+    torch.compiler.reset()
     gc.collect()
     if on_gpu:
         torch.cuda.empty_cache()
@@ -85,6 +86,7 @@ def _offload(family: Family, case: str) -> Record:
     record |= {"plain_ms": resident["ms"], "cost": record["ms"] / resident["ms"] - 1}
     if on_gpu:
         record["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
+        record["idle_gb"] = torch.cuda.memory_allocated() / 1e9
         record["reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
     cosine = timing.cosine(output, family.defaults[case])
     return checked(record | {"cosine_default": cosine}, (cosine >= 0.99999, "offloading changes the output"))
