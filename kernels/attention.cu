@@ -16,11 +16,11 @@
 // - No separate rescaling. Hopper's FP8 accumulator keeps 14 bits, so each step's P V starts from
 //   zero and joins an FP32 total by one FMA, which also moves the total to that step's level.
 // - No transposition. V^T's rows are ordered so that a thread ends up with runs of 16 channels.
-#include "hopper.cuh"
+#include "attention.cuh"
 #include "softmax.cuh"
 #include "store.cuh"
 
-constexpr int TILE = 128, TILE_BYTES = TILE * 128, STEP = 2 * TILE, STAGES = 3;
+constexpr int STEP = 2 * TILE, STAGES = 3;
 constexpr int V_PITCH = TILE_BYTES + 1024, STAGE_BYTES = 2 * TILE_BYTES + 2 * V_PITCH;  // K, then V^T and ones twice
 constexpr int Q_AT = STAGES * STAGE_BYTES, BARRIERS_AT = Q_AT + TILE_BYTES;
 static_assert(BARRIERS_AT + 8 * (2 * STAGES + 1) <= SHARED_BYTES);
@@ -47,20 +47,6 @@ struct Shared {
   DEVICE Barrier full(u32 stage) const { return {base + BARRIERS_AT + 8 * stage}; }
   DEVICE Barrier empty(u32 stage) const { return full(STAGES + stage); }
   DEVICE Barrier q_empty() const { return full(2 * STAGES); }
-};
-
-// A block's n-th set of queries. Neighbouring blocks share a head, whose keys then stay in L2.
-struct Work {
-  u32 batch, head, plane, first_query;
-  bool exists;
-
-  DEVICE Work(const Params& p, u32 n) {
-    const u32 per_head = (u32(p.queries) + TILE * CLUSTER - 1) / (TILE * CLUSTER) * CLUSTER;
-    const u32 index = blockIdx.x + n * gridDim.x;
-    plane = index / per_head, first_query = index % per_head * TILE;
-    batch = plane / u32(p.heads), head = plane % u32(p.heads);
-    exists = batch < u32(p.batch);
-  }
 };
 
 // A stage holds a step's K and the previous step's V; a set's first stage brings its Q too. The very
@@ -137,21 +123,6 @@ DEVICE void issue_values(u32 (&o)[68], const u32 (&p)[32], u32 v) {
   mma_commit();
 }
 
-// The right to issue MMAs, which the two warpgroups hand back and forth through named barriers.
-// Left to themselves they get in each other's way, and lose an eighth of the speed.
-struct Turn {
-  u32 group;
-  DEVICE void take() const { asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory"); }
-  DEVICE void pass() const { asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory"); }
-};
-
-DEVICE void load_queries(u32 (&q)[16], Shared shared, u32 warp) {
-  const u32 lane = threadIdx.x % 32, row = shared.q() + (warp * 16 + lane % 16) * 128;
-  UNROLL for (int i = 0; i < 4; ++i)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : MMA_4("=r", q, 4 * i) : "r"(row + ((2 * i + lane / 16) ^ lane % 8) * 16) : "memory");
-}
-
 // Normalizes and stores a thread's two rows, `row` and eight further.
 DEVICE void finish(const Params& p, const Work& work, const float (&total)[66], u32 row) {
   const Writer writer(p.store);
@@ -190,7 +161,7 @@ DEVICE void consume(const Params& p, Shared shared) {
   for (;; ring.advance()) {
     shared.full(ring.stage).wait(ring.lap);
     if (tile == 0) {
-      load_queries(q, shared, warp);
+      load_queries(q, shared.q(), warp);
       __syncwarp();
       release<1>(shared.q_empty());
 #if INT8

@@ -1,4 +1,4 @@
-"""Our 8-bit attention beside cuDNN's FP8 and BF16 kernels, and what converting its inputs costs."""
+"""Our attention beside cuDNN's FP8 and BF16 kernels, and what converting inputs to 8 bits costs."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.ops import attention as ours
-from surgery.ops import attention_cudnn, attention_hopper, attention_inputs
+from surgery.ops import attention_cudnn, attention_hopper, attention_inputs, attention_wide
 from surgery.ops.activation import activation
 from surgery.ops.operand import DENSE, Store
 from surgery.ops.qk import qk_norm
@@ -24,6 +24,7 @@ HEADS = {"wan_1560": 40, "flux_1024": 24, "flux_2048": 24, "wan_32760": 40}
 CHECKED_QUERIES = 128
 # A wrong kernel is off by about 1; the roundings of an all-E4M3 one add up to 0.06.
 MAX_ERROR = 0.1
+MAX_WIDE_ERROR = 0.003  # rounding P and the output to BF16
 SECONDS = 0.3
 
 
@@ -90,6 +91,8 @@ def attention(settings: Settings, results: Results) -> None:
         problem = Problem(settings, case)
         length = str(problem.tokens)
         results.attempt(("attention", length, "bf16"), _bf16, problem)
+        if attention_wide.available(settings.device, HEAD):
+            results.attempt(("attention", length, "our_bf16"), _wide, problem)
         if settings.device.type == "cuda":
             results.attempt(("attention", length, "cudnn_fp8"), _cudnn, problem)
         for form in ("fp8", "int8"):
@@ -105,6 +108,14 @@ def _bf16(problem: Problem) -> Record:
     heads = map(problem.by_head, (problem.q, problem.k, problem.v))
     us, output = problem.time(functools.partial(F.scaled_dot_product_attention, *heads))
     return problem.record(us, output.transpose(1, 2).flatten(2))
+
+
+def _wide(problem: Problem) -> Record:
+    us, out = problem.time(
+        functools.partial(attention_wide.attention_wide, problem.q, problem.k, problem.v, DENSE)
+    )
+    record = problem.record(us, out.dense)
+    return checked(record, (record["relative_error"] <= MAX_WIDE_ERROR, "wrong output"))
 
 
 def _cudnn(problem: Problem) -> Record:

@@ -44,7 +44,7 @@ def backend(kind: str, device: torch.device, head_dim: int) -> str:
     return "triton"
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
     heads = (x.unflatten(-1, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
 
@@ -78,7 +78,7 @@ def _reference(
         # In each tile of 128 keys, those with equal `key % 8 // 2` share a scale.
         groups = k.reshape(batch, -1, 16, 4, 2, width // head_dim, head_dim)
         k = _through_int8(groups, (2, 4, 6)).reshape(batch, -1, width)[:, :keys]
-    stores.write_reference(_attend(q, k, _through_e4m3(v, v_scale), head_dim).to(dtype), *store)
+    stores.write_reference(attend(q, k, _through_e4m3(v, v_scale), head_dim).to(dtype), *store)
 
 
 def _launch(

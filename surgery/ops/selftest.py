@@ -13,7 +13,7 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.errors import KernelError, OptionError
-from surgery.ops import gemm, gemm_hopper
+from surgery.ops import attention_wide, gemm, gemm_hopper
 from surgery.ops.activation import activation
 from surgery.ops.attention import attention_fp8, attention_int8
 from surgery.ops.expand import expand
@@ -51,6 +51,7 @@ def run(
     gemm: str,
     fuse: bool = True,
     head_dim: int = 128,
+    stock_attention: bool = False,
 ) -> None:
     """Raises `KernelError`, naming the option that avoids the kernel at fault. `activations` is no "auto"."""
     if torch.device(device).type != "cuda":
@@ -59,6 +60,8 @@ def run(
     with torch.device("cpu"), torch.no_grad(), torch.cuda.device(device):
         for check in checks(torch.cuda.current_device(), dtype, activations, attention, gemm, fuse, head_dim):
             verify(check, device)
+        if not stock_attention and attention_wide.available(torch.device(device), head_dim):
+            verify(wide_attention_check(dtype), device)
 
 
 def verify(check: Check, device: torch.device) -> None:
@@ -129,6 +132,14 @@ def checks(
             )
         inputs = (q, k, v, scales if attention == "fp8" else None, head_dim)
         yield Check(f"{attention} attention", 'Use attention="bf16"', ATTENTION_LIMIT, _attention, inputs)
+
+
+def wide_attention_check(dtype: torch.dtype) -> Check:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return _values(attention_wide.attention_wide(q, k, v, DENSE), DENSE, WIDTH)
+
+    q, k, v = torch.randn(3, 1, 2 * TOKENS, WIDTH, generator=torch.Generator().manual_seed(0)).to(dtype)
+    return Check("16-bit attention", "Use stock_attention=True", DENSE_LIMIT, attend, (q[:, :TOKENS], k, v))
 
 
 def _backends(

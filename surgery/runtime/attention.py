@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from diffusers.hooks.layer_skip import AttentionProcessorSkipHook
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from surgery import formats
 from surgery.ops import tape
 from surgery.ops.attention import attention_fp8, attention_int8
+from surgery.ops.attention_wide import attention_wide
 from surgery.ops.operand import DENSE, Operand, Store
 from surgery.ops.qk import qk_norm, qk_reference
-from surgery.runtime import ulysses
+from surgery.runtime import backends, ulysses
 from surgery.runtime.hooks import Parts, diffusers_hooks, is_watched
 from surgery.runtime.producers import dense, emit
 from surgery.runtime.projections import Group
@@ -114,9 +116,24 @@ class FusedAttention(nn.Module):
         """The kind of attention for `keys` keys on this rank."""
         if self.kind == "bf16" or mask is not None:
             return "bf16"
-        if any(isinstance(hook, AttentionProcessorSkipHook) for hook in diffusers_hooks(self).values()):
-            return "bf16"  # that hook works by intercepting PyTorch's attention
+        if self._is_skipped():
+            return "bf16"
         return "bf16" if query.is_cuda and keys * ulysses.ranks(parallel) < self.min_tokens else self.kind
+
+    def _is_skipped(self) -> bool:
+        """That hook works by intercepting PyTorch's attention."""
+        return any(isinstance(hook, AttentionProcessorSkipHook) for hook in diffusers_hooks(self).values())
+
+    def has_wide_kernel(self, device: torch.device) -> bool:
+        """Whether 16-bit attention without a mask runs on our kernel, and not on diffusers' back end."""
+        processor, runtime = self.processor, self.runtime
+        return (
+            not runtime.options.stock_attention
+            and processor._attention_backend is None
+            and processor._parallel_config is None
+            and backends.ours_may_run(device, runtime.head_dim)
+            and not self._is_skipped()
+        )
 
     def qk_scales(self, kind: str) -> Tensor | None:
         return self._parameters["qkv_scale_bits"] if kind == "fp8" else None
@@ -133,6 +150,8 @@ class FusedAttention(nn.Module):
     ) -> Operand:
         """Attention over `[B, S, H x D]` tensors. Only the 8-bit kinds take V in two parts."""
         fuse, head_dim = self.runtime.options.fuse, self.runtime.head_dim
+        if kind == "bf16" and mask is None and self.has_wide_kernel(query.device):
+            return attention_wide(query, key, values[0], store)
         if kind == "bf16":
             backend = self.processor._attention_backend
             return emit(

@@ -183,7 +183,8 @@ class _Report:
         if module.kind == "bf16":
             asked = self.options.attention != "bf16"
             why = f": {exemption(self.options, block, block in self.ignored, module)}" if asked else ""
-            return f"{self.precision} attention, by diffusers' back end{why}"
+            kernel = "hopper kernel" if module.has_wide_kernel(self.device) else "by diffusers' back end"
+            return f"{self.precision} attention, {kernel}{why}"
         text = f"{module.kind} attention, {backend(module.kind, self.device, self.runtime.head_dim)} kernel"
         if self.device.type == "cuda" and module.min_tokens:
             text += f"; {self.precision} under {module.min_tokens:,} keys"

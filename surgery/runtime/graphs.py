@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from surgery.errors import KernelError, OptionError
+from surgery.runtime import backends
 from surgery.runtime.snapshot import Snapshot
 
 # Per model. The graphs share one memory pool, so each adds only its inputs and its output.
@@ -126,6 +127,7 @@ def _can_capture(device: torch.device) -> bool:
 def _global_switches() -> Hashable:
     cuda = torch.backends.cuda
     return (
+        backends.none_chosen(),
         _AttentionBackendRegistry._active_backend,
         cuda.flash_sdp_enabled(),
         cuda.cudnn_sdp_enabled(),

@@ -44,10 +44,11 @@ def load_transformer(
         device: "cuda", or "cpu" to run there or to enable offloading afterwards.
         dtype: `torch.bfloat16` or `torch.float16`; on the CPU, `torch.float32` too.
         **options: `activations` ("auto", "nvfp4", "fp8", "bf16"), `attention` ("bf16", "fp8", "int8"),
-            `attention_min_tokens`, `attention_exempt`, `gemm` ("auto", "cublas", "triton"), `fuse`,
-            `share_quantization`, `mlp_gelu` ("full", "single", "dual", "1", "0"), `weights` ("packed",
-            "expanded") and `cuda_graph`. For the Hub: `revision`, `token`, `cache_dir`,
-            `local_files_only`. For a single file: `config`, `nibbles`, `scales`.
+            `attention_min_tokens`, `attention_exempt`, `stock_attention`, `gemm` ("auto", "cublas",
+            "triton", "fixed"), `fuse`, `share_quantization`, `mlp_gelu` ("full", "single", "dual", "1",
+            "0"), `weights` ("packed", "expanded"), `cuda_graph` and `replay_launches`. For the Hub:
+            `revision`, `token`, `cache_dir`, `local_files_only`.
+            For a single file: `config`, `nibbles`, `scales`.
 
     Raises:
         OptionError: A bad value, or a mode that this device or checkpoint cannot serve.

@@ -14,6 +14,7 @@ from torch.nn.modules import module as all_modules
 
 from surgery.ops import tape
 from surgery.options import Options
+from surgery.runtime import backends
 from surgery.runtime.hooks import is_bare
 from surgery.runtime.snapshot import Snapshot, is_plain
 
@@ -72,7 +73,12 @@ class Replayer:
         starts: list[Any] = [x.data_ptr() - x.storage_offset() * x.itemsize for x in inputs]
         layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype, x.get_device()) for x in inputs]
         # Also which inputs share a storage, and how each is aligned.
-        key = (*layouts, *map(starts.index, starts), *[start % 16 for start in starts])
+        key = (
+            *layouts,
+            *map(starts.index, starts),
+            *[start % 16 for start in starts],
+            backends.none_chosen(),
+        )
         if (recorded := self.tapes.get(key)) is not None:
             self.next_pause = 0
             return recorded(inputs, starts)

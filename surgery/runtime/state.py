@@ -24,9 +24,10 @@ class Runtime:
         """The mode in which `x` is processed. A model may be loaded on one device and run on another."""
         return _prepared(x.device, x.dtype, *self.choices(self.options))
 
-    def choices(self, options: Options) -> tuple[str, str, str, bool, int]:
+    def choices(self, options: Options) -> tuple[str, str, str, bool, int, bool]:
         """What decides which kernels run."""
-        return options.activations, options.attention, options.gemm, options.fuse, self.head_dim
+        kernels = options.activations, options.attention, options.gemm, options.fuse
+        return *kernels, self.head_dim, options.stock_attention
 
 
 def runtime_of(model: Any) -> Runtime:
@@ -86,6 +87,7 @@ def prepare(
     gemm: str,
     fuse: bool,
     head_dim: int,
+    stock_attention: bool,
 ) -> str:
     """`resolve`, and on a GPU the self-test of the chosen kernels."""
     activations = resolve(device, dtype, activations)
@@ -95,7 +97,7 @@ def prepare(
 
         if attention != "bf16":
             backend(attention, device, head_dim)
-        selftest.run(device, dtype, activations, attention, gemm, fuse, head_dim)
+        selftest.run(device, dtype, activations, attention, gemm, fuse, head_dim, stock_attention)
     return activations
 
 

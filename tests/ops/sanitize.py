@@ -12,6 +12,7 @@ import itertools
 import torch
 
 from surgery.ops.activation import activation
+from surgery.ops.attention_wide import attention_wide
 from surgery.ops.expand import expand
 from surgery.ops.gemm import linear
 from surgery.ops.gemv import gemv
@@ -66,7 +67,9 @@ def products():
 def attentions():
     for kind, (queries, keys, heads) in itertools.product(KINDS, [(77, 1100, 2), (8193, 129, 3)]):
         q, k = gpu((normal(1, queries, 128 * heads), normal(1, keys, 128 * heads)))
-        attend(kind, q, k, (k[:, :5], k[:, 5:]), gpu(store_for("nvfp4", dense=True)))
+        store = gpu(store_for("nvfp4", dense=True))
+        attend(kind, q, k, (k[:, :5], k[:, 5:]), store)
+        attention_wide(q, k, k, store)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import copy
 import diffusers
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import surgery
 from scripts.benchmark import models, synthetic
@@ -99,6 +100,22 @@ def test_expanded_weights_and_the_attention_threshold(folder):
     assert torch.equal(run(model, inputs), expected)
     surgery.configure(model, attention_min_tokens=0)
     assert 0 < error(run(model, inputs), expected) < 0.06
+
+
+@pytest.mark.gpu
+def test_our_16_bit_attention_steps_aside_for_a_chosen_back_end(folder, monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    model, inputs = load(folder, **ON_GPU), inputs_of(folder, device="cuda", dtype=torch.bfloat16)
+    ours = [run(model, inputs) for _ in range(3)][-1]  # recorded by now
+    assert "attention, hopper kernel" in surgery.explain(model)
+    monkeypatch.setattr("surgery.runtime.attention.attention_wide", lambda *_: pytest.fail("our kernel ran"))
+    for chosen in (sdpa_kernel(SDPBackend.MATH), diffusers.attention_backend("_native_math")):
+        with chosen:
+            assert 0 < error(run(model, inputs), ours) < 0.03
+            assert "hopper kernel" not in surgery.explain(model)
+    surgery.configure(model, stock_attention=True)
+    assert error(run(model, inputs), ours) < 0.03
 
 
 @pytest.mark.gpu
