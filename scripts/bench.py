@@ -11,7 +11,7 @@ sections (all but `report` if none is named):
   lora       the cost of a rank-64 LoRA
   offload    group offload with a stream: time and peak memory
   kernels    each memory-bound kernel against a device copy
-  attention  8-bit attention against cuDNN FP8 and BF16, with errors
+  attention  our attention kernels against cuDNN's FP8 and BF16 ones, with errors
   convert    `surgery convert` against cp + sync, and its peak memory (no GPU; 25 GB of disk)
   report     measures nothing: tables and a chart from earlier results
 

@@ -93,6 +93,7 @@ def work(
         total["attention", "fp8" if narrow else "bf16"] += 4 * tokens * keys * width
         total["qk", "bytes"] += (tokens + keys) * width * (4 - narrow)
         total["attention inputs", "bytes"] += narrow * keys * width * 3
+        total["activation", "bytes"] += (packed and not narrow) * tokens * width * 3
 
     if architecture.family == "wan":
         for index in range(config.num_layers):

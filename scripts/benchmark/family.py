@@ -21,7 +21,7 @@ from .results import Record, Results, checked
 DEFAULTS = {
     "activations": "auto",
     "attention": "bf16",
-    "stock_attention": False,
+    "stock_attention": True,
     "fuse": True,
     "share_quantization": True,
     "mlp_gelu": "full",

@@ -18,8 +18,16 @@ LABELS = {
     "expanded_graph": "ours + graph, expanded",
     "fp8_expanded_graph": "ours + graph + FP8 attention, expanded",
     "int8_expanded_graph": "ours + graph + INT8 attention, expanded",
+    "own_attention": "ours + our BF16 attention",
 }
-COLOURS = ("#c8c8c8", "#909090", "#505050", "#9ecae1", "#4292c6", "#fd8d3c", "#d94801")
+COLOURS = {
+    "bf16_eager": "#c8c8c8",
+    "bf16_compiled": "#909090",
+    "torchao_fp8": "#505050",
+    "default": "#4292c6",
+    "int8_graph": "#fd8d3c",
+    "fp8_graph": "#d94801",
+}
 # The sections that are plain lists: title, and the fields to show.
 LISTS = {
     "ceilings": ("Ceilings", "tb_s tflop_s"),
@@ -121,9 +129,7 @@ def chart(results: Results, path: Path) -> None:
 
     cases = [case for case in _axes(results, "steps")[0] if step_ms(results, case, ["bf16_compiled"])]
     rows = {
-        row: colour
-        for row, colour in zip(LABELS, COLOURS, strict=False)
-        if any(step_ms(results, case, [row]) for case in cases)
+        row: colour for row, colour in COLOURS.items() if any(step_ms(results, case, [row]) for case in cases)
     }
     if not rows:
         raise SystemExit("The chart needs the `steps` section, with its bf16_compiled row.")
@@ -139,5 +145,5 @@ def chart(results: Results, path: Path) -> None:
     axes.set_ylabel("speed against compiled BF16")
     axes.set_title(f"One transformer step on {results.setup['device']}; higher is faster")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=130)

@@ -20,26 +20,25 @@ OURS: dict[str, dict[str, Any]] = {
     "expanded_graph": EXPANDED,
     "fp8_expanded_graph": EXPANDED | {"attention": "fp8"},
     "int8_expanded_graph": EXPANDED | {"attention": "int8"},
+    "own_attention": {"stock_attention": False},
 }
 ROWS = (*PEERS, *OURS)
 SHORT_ROWS = ("graph", *(row for row in OURS if "expanded" in row))
 
 SMALL_CASES = {"flux": "flux_512", "wan": "wan_1560"}
 LADDER_CASES = ("flux_512", "flux_2048", "wan_1560")
+DIRECT: dict[str, Any] = {"replay_launches": False}
 LADDER: dict[str, dict[str, Any]] = {
     "unfused": {"fuse": False},
-    "+ norm and GELU fusion": {"share_quantization": False, "mlp_gelu": "0"},
-    "+ shared quantization": {"mlp_gelu": "0"},
-    "+ GEMM + GELU": {},
-    "+ FP8 attention": {"attention": "fp8"},
+    "+ norm and GELU fusion": DIRECT | {"share_quantization": False, "mlp_gelu": "0"},
+    "+ shared quantization": DIRECT | {"mlp_gelu": "0"},
+    "+ GEMM + GELU": DIRECT,
+    "+ FP8 attention": DIRECT | {"attention": "fp8"},
+    "+ replayed launches": {"attention": "fp8"},
     "+ graph": OURS["fp8_graph"],
 }
-# On short steps the cost of launching flatters fusion: two rungs without it, and one with all of it.
-SHORT_RUNGS = {
-    "unfused, as a graph": GRAPH | {"fuse": False},
-    "GEMM + GELU, as a graph": GRAPH,
-    "GEMM + GELU, launches not replayed": {"replay_launches": False},
-}
+# Two rungs again without the cost of launching, which would flatter fusion on small steps.
+AS_GRAPHS = {"unfused, as a graph": GRAPH | {"fuse": False}, "GEMM + GELU, as a graph": GRAPH}
 
 
 def steps(family: Family) -> None:
@@ -88,7 +87,7 @@ def ladder(family: Family) -> None:
     cases = [case for case in family.cases if case in LADDER_CASES]
     for case in cases:
         for rung, options in (
-            LADDER | (SHORT_RUNGS if models.CASES[case].tokens <= models.LONG_TOKENS else {})
+            LADDER | (AS_GRAPHS if models.CASES[case].tokens <= models.LONG_TOKENS else {})
         ).items():
             family.results.attempt(("ladder", case, rung), family.measure, case, options)
     for case in cases:  # afterwards, since launches are slower once the profiler has attached

@@ -3,7 +3,7 @@
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 compute-sanitizer --tool memcheck --report-api-errors no python -m tests.ops.sanitize
 
-Likewise racecheck, and synccheck with `--num-cuda-barriers 64`. The API errors left out are
+Likewise racecheck, and synccheck with `--num-cuda-barriers 1024`. The API errors left out are
 cuda-bindings asking the driver for functions that it may not have.
 """
 

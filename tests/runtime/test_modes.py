@@ -102,11 +102,28 @@ def test_expanded_weights_and_the_attention_threshold(folder):
     assert 0 < error(run(model, inputs), expected) < 0.06
 
 
+def test_our_16_bit_attention_takes_the_place_of_diffusers(twins, monkeypatch):
+    """On the CPU, with the op's reference standing in for the kernel."""
+    monkeypatch.setattr("surgery.ops.attention_wide.available", lambda *_: True)
+    surgery.configure(twins.ours, stock_attention=False)
+    expected = run(twins.stock, twins.inputs)
+    with monkeypatch.context() as patch:
+        patch.setattr("surgery.runtime.attention.dispatch_attention_fn", None)
+        assert error(run(twins.ours, twins.inputs), expected) < 1e-5
+        traced = torch.compile(twins.ours, fullgraph=True, backend="eager")
+        assert error(run(traced, twins.inputs), expected) < 1e-5
+    monkeypatch.setattr("surgery.runtime.attention.attention_wide", None)
+    for chosen in (sdpa_kernel(SDPBackend.MATH), diffusers.attention_backend("_native_math")):
+        with chosen:
+            assert error(run(twins.ours, twins.inputs), expected) < 1e-5
+
+
 @pytest.mark.gpu
 def test_our_16_bit_attention_steps_aside_for_a_chosen_back_end(folder, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    model, inputs = load(folder, **ON_GPU), inputs_of(folder, device="cuda", dtype=torch.bfloat16)
+    model = load(folder, **ON_GPU, stock_attention=False)
+    inputs = inputs_of(folder, device="cuda", dtype=torch.bfloat16)
     ours = [run(model, inputs) for _ in range(3)][-1]  # recorded by now
     assert "attention, hopper kernel" in surgery.explain(model)
     monkeypatch.setattr("surgery.runtime.attention.attention_wide", lambda *_: pytest.fail("our kernel ran"))
