@@ -24,6 +24,7 @@ from surgery.calls import PARAMETERS, call_arguments, choose_device
 from surgery.checkpoint import hub
 from surgery.checkpoint.tensors import read_header
 from surgery.errors import OptionError, SurgeryError
+from surgery.options import CHOICES
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 VIDEO_SUFFIXES = (".mp4", ".webp", ".gif")
@@ -73,8 +74,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     run = parser.add_argument_group("execution")
     run.add_argument("--device", help="default: this rank's GPU, or else the CPU")
     run.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    run.add_argument("--activations", choices=["auto", "nvfp4", "fp8", "bf16"], default="auto")
-    run.add_argument("--attention", choices=["bf16", "fp8", "int8"], default="bf16")
+    run.add_argument("--activations", choices=CHOICES["activations"], default="auto")
+    run.add_argument("--attention", choices=CHOICES["attention"], default="bf16")
     run.add_argument("--offload", choices=["model", "group", "sequential"], help="from fastest to smallest")
     run.add_argument("--cuda-graph", action="store_true")
     args = parser.parse_args(argv)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from surgery import __version__
+from surgery.options import CHOICES, Options
 
 SOURCE = "a pipeline folder, a transformer folder, a single file, or a Hub id"
 EPILOG = "Exit status: 0 fine (warnings allowed), 1 the checkpoint or the run is at fault, 2 wrong usage."
@@ -104,9 +105,8 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add("--subfolder", metavar="NAME", help="default: every transformer")
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--device", help="default: the GPU if there is one")
-    add("--activations", choices=("auto", "nvfp4", "fp8", "bf16"), default="auto")
-    add("--attention", choices=("bf16", "fp8", "int8"), default="bf16")
-    add("--gemm", choices=("auto", "cublas", "triton", "fixed"), default="auto")
+    for name in ("activations", "attention", "gemm"):
+        add(f"--{name}", choices=CHOICES[name], default=getattr(Options, name))
     add("--tokens", type=_positive, metavar="N", help="image tokens of the random input (default: 256)")
     add(
         "--inputs",

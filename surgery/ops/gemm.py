@@ -19,8 +19,9 @@ from surgery.ops.activation import activation
 from surgery.ops.operand import DENSE, LowRank, Modulation, Operand, Store, Weight
 from surgery.ops.registry import STORE_SCHEMA, define
 from surgery.ops.store import write_reference
+from surgery.options import CHOICES
 
-BACKENDS = ("auto", "cublas", "triton", "fixed")
+BACKENDS = CHOICES["gemm"]
 # An NVFP4 layer on E4M3 operands: its input was divided by 6 more, and its weight by 8.
 FP8_MODE_FACTOR = formats.E2M1_MAX * formats.EXPANSION_DIVISOR
 

@@ -159,10 +159,8 @@ def _plan(call: Call, backend: str, key: tuple[Any, ...]) -> Plan:
     lowest, default = ranking[0]
     options: dict[str, Tiling | None] = {t.name: t for cost, t in ranking if cost <= PLAUSIBLE * lowest}
     if backend in ("auto", "fixed") and (hopper := gemm_routes.hopper_tiling(call)) is not None:
-        options, default = (
-            {hopper.name: hopper, default.name: default},
-            hopper,
-        )  # rarely beaten: one rival will do
+        options = {hopper.name: hopper, default.name: default}  # rarely beaten: one rival will do
+        default = hopper
     choice: Tiling | None = None if backend == "cublas" else default
     if backend == "auto":
         if call.route != "decoded":  # there the library needs a second pass, over an FP32 result
@@ -209,6 +207,6 @@ def _shape(call: Call) -> gemm_tuning.Shape:
         rows=call.x.shape[0] * call.x.shape[1],
         columns=weight.codes.shape[0],
         depth=call.x.shape[2] * (1 if call.x_scales is None else 2),
-        segments=1 if weight.uniform else weight.weight_scale.numel(),
+        segments=gemm_routes.segments_of(weight),
         epilogue=" + ".join(step for step in steps if step),
     )

@@ -48,7 +48,7 @@ def is_one_kernel(call: Call, tiling: Tiling | None) -> bool:
     if isinstance(tiling, gemm_hopper.Tiling):
         return True
     columns, capability = call.weight.codes.shape[0], triton_jit.capability(call.x.get_device())
-    whole = columns // _segments(call.weight) % 16 == 0
+    whole = columns // segments_of(call.weight) % 16 == 0
     if tiling is None or not whole or call.epilogue.rank:
         return False
     return gemm_triton.fuses(call.epilogue, columns, capability)
@@ -60,7 +60,11 @@ def hopper_tiling(call: Call) -> gemm_hopper.Tiling | None:
     gates = call.epilogue.modulation
     if call.route != "fp8" or triton_jit.capability(device) != 90:
         return None
-    if columns % gemm_hopper.CHANNELS or columns // _segments(call.weight) % 16 or call.epilogue.column % 16:
+    if (
+        columns % gemm_hopper.CHANNELS
+        or columns // segments_of(call.weight) % 16
+        or call.epilogue.column % 16
+    ):
         return None
     if call.epilogue.rank % 8 or columns // call.epilogue.parts % gemm_hopper.CHANNELS:
         return None
@@ -93,14 +97,14 @@ def execute(call: Call, tiling: Tiling | None) -> None:
         _finish(_plain(call, product, tiling), epilogue)
 
 
-def _segments(weight: Weight) -> int:
+def segments_of(weight: Weight) -> int:
     return 1 if weight.uniform else weight.weight_scale.numel()
 
 
 def product_of(call: Call, library: bool) -> Product:
     route, x, x_scales, weight, dtype = call[:5]
     x, w, w_scales = aligned(x.flatten(0, 1)), weight.codes, weight.block_scales
-    segments, bias = _segments(weight), weight.bias
+    segments, bias = segments_of(weight), weight.bias
     if bias is not None and (bias.dtype != dtype or bias.data_ptr() % 16):
         bias = bias.to(dtype, copy=True)
 

@@ -114,9 +114,7 @@ class FusedAttention(nn.Module):
 
     def choose(self, query: Tensor, keys: int, mask: Tensor | None, parallel: Any) -> str:
         """The kind of attention for `keys` keys on this rank."""
-        if self.kind == "bf16" or mask is not None:
-            return "bf16"
-        if self._is_skipped():
+        if self.kind == "bf16" or mask is not None or self._is_skipped():
             return "bf16"
         return "bf16" if query.is_cuda and keys * ulysses.ranks(parallel) < self.min_tokens else self.kind
 
