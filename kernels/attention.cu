@@ -20,10 +20,9 @@
 #include "softmax.cuh"
 #include "store.cuh"
 
-constexpr int STEP = 2 * TILE, STAGES = 3;
+constexpr int STEP = 2 * TILE;
 constexpr int V_PITCH = TILE_BYTES + 1024, STAGE_BYTES = 2 * TILE_BYTES + 2 * V_PITCH;  // K, then V^T and ones twice
-constexpr int Q_AT = STAGES * STAGE_BYTES, BARRIERS_AT = Q_AT + TILE_BYTES;
-static_assert(BARRIERS_AT + 8 * (2 * STAGES + 1) <= SHARED_BYTES);
+using Shared = Layout<STAGE_BYTES, TILE_BYTES>;
 
 struct Params {
   TensorMap q, k;
@@ -36,18 +35,6 @@ struct Params {
   DEVICE u32 tiles() const { return (u32(keys) + TILE - 1) / TILE; }
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
-
-extern __shared__ __align__(1024) u8 memory[];
-
-struct Shared {
-  u32 base = shared_address(memory);
-  DEVICE u32 k(u32 stage) const { return base + stage * STAGE_BYTES; }
-  DEVICE u32 v(u32 stage) const { return k(stage) + 2 * TILE_BYTES; }
-  DEVICE u32 q() const { return base + Q_AT; }
-  DEVICE Barrier full(u32 stage) const { return {base + BARRIERS_AT + 8 * stage}; }
-  DEVICE Barrier empty(u32 stage) const { return full(STAGES + stage); }
-  DEVICE Barrier q_empty() const { return full(2 * STAGES); }
-};
 
 // A stage holds a step's K and the previous step's V; a set's first stage brings its Q too. The very
 // first has no V before it, the last no K, and an odd tile no partner: each repeats one that is not used.
@@ -161,9 +148,7 @@ DEVICE void consume(const Params& p, Shared shared) {
   for (;; ring.advance()) {
     shared.full(ring.stage).wait(ring.lap);
     if (tile == 0) {
-      load_queries(q, shared.q(), warp);
-      __syncwarp();
-      release<1>(shared.q_empty());
+      take_queries(q, shared, warp);
 #if INT8
       const Work work(p, set);
       const u32 plane = work.exists ? work.plane : 0;
@@ -218,15 +203,11 @@ __cluster_dims__(CLUSTER, 1, 1)
 #endif
 attention(const __grid_constant__ Params p) {
   const Shared shared;
-  if (shared.base % 1024) __trap();  // the swizzles assume it
-  if (threadIdx.x < STAGES) shared.full(threadIdx.x).init(1), shared.empty(threadIdx.x).init(8 * CLUSTER);
-  if (threadIdx.x == 0) shared.q_empty().init(8);
   if (const u32 block = threadIdx.x / 64; block < 2 * STAGES) {
     u8* ones = memory + block / 2 * STAGE_BYTES + 3 * TILE_BYTES + block % 2 * V_PITCH;
     reinterpret_cast<uint4*>(ones)[threadIdx.x % 64] = make_uint4(0x38383838, 0x38383838, 0x38383838, 0x38383838);
   }
-  publish_shared();
-  sync_cluster<CLUSTER>();
+  shared.set_up();
   if (threadIdx.x == 0) prefetch(p.q), prefetch(p.k);
   await_predecessor();
   Writer(p.store).pad_rows();

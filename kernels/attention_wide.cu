@@ -11,9 +11,8 @@
 #include "attention.cuh"
 #include "store.cuh"
 
-constexpr int STAGES = 3, STAGE_BYTES = 4 * TILE_BYTES;  // K's two halves of 64 channels, then V's
-constexpr int Q_AT = STAGES * STAGE_BYTES, BARRIERS_AT = Q_AT + 2 * TILE_BYTES;
-static_assert(BARRIERS_AT + 8 * (2 * STAGES + 1) <= SHARED_BYTES);
+constexpr int STAGE_BYTES = 4 * TILE_BYTES;  // K's two halves of 64 channels, then V's
+using Shared = Layout<STAGE_BYTES, 2 * TILE_BYTES>;
 
 constexpr float OCTAVES_PER_SCORE = 1.4426950409f * 0.0883883476f;  // log2(e) / sqrt(128)
 constexpr float MAX_WEIGHT = 0x1p15f;                               // FP16 holds it
@@ -24,18 +23,6 @@ struct Params {
   Store store;
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
-
-extern __shared__ __align__(1024) u8 memory[];
-
-struct Shared {
-  u32 base = shared_address(memory);
-  DEVICE u32 k(u32 stage) const { return base + stage * STAGE_BYTES; }
-  DEVICE u32 v(u32 stage) const { return k(stage) + 2 * TILE_BYTES; }
-  DEVICE u32 q() const { return base + Q_AT; }
-  DEVICE Barrier full(u32 stage) const { return {base + BARRIERS_AT + 8 * stage}; }
-  DEVICE Barrier empty(u32 stage) const { return full(STAGES + stage); }
-  DEVICE Barrier q_empty() const { return full(2 * STAGES); }
-};
 
 // A stage holds a step's K and the previous step's V; a set's first stage brings its Q too.
 DEVICE void produce(const Params& p, Shared shared) {
@@ -182,11 +169,7 @@ DEVICE void consume(const Params& p, Shared shared) {
 
   for (;; ring.advance()) {
     shared.full(ring.stage).wait(ring.lap);
-    if (key == 0) {
-      load_queries(q, shared.q(), warp);
-      __syncwarp();
-      release<1>(shared.q_empty());
-    }
+    if (key == 0) take_queries(q, shared, warp);
     u32 scores[64];
     turn.take();
     mma_begin();
@@ -221,11 +204,8 @@ __cluster_dims__(CLUSTER, 1, 1)
 #endif
 attention_wide(const __grid_constant__ Params p) {
   const Shared shared;
-  if (shared.base % 1024) __trap();  // the swizzles assume it
-  if (threadIdx.x < STAGES) shared.full(threadIdx.x).init(1), shared.empty(threadIdx.x).init(8 * CLUSTER);
-  if (threadIdx.x == 0) shared.q_empty().init(8), prefetch(p.q), prefetch(p.k), prefetch(p.v);
-  publish_shared();
-  sync_cluster<CLUSTER>();
+  shared.set_up();
+  if (threadIdx.x == 0) prefetch(p.q), prefetch(p.k), prefetch(p.v);
   await_predecessor();
   Writer(p.store).pad_rows();
 

@@ -30,6 +30,12 @@ struct Barrier {
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
   }
+  DEVICE bool passed(u32 parity) const {
+    u32 done;
+    asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done;}"
+                 : "=r"(done) : "r"(address), "r"(parity) : "memory");
+    return done;
+  }
   DEVICE void wait(u32 parity) const {
     asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
                  " @!done bra again;}" :: "r"(address), "r"(parity) : "memory");
@@ -73,7 +79,7 @@ DEVICE void sync_cluster() {
 // A block must outlive the signals that its peers send it.
 DEVICE void leave_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Makes this thread's shared stores and barrier initializations visible to the copy engine and the MMA.
+// Orders this thread's shared accesses and barrier initializations before those of the copy engine and the MMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A position in a ring of SLOTS slots, and the parity of the lap.

@@ -62,6 +62,13 @@ def test_scores_that_rise_or_fall_along_the_keys(dtype, slope):
 
 
 @gpu
+@pytest.mark.parametrize("keys", [77, 200])
+def test_queries_are_read_before_the_next_set_lands(keys):
+    # With so few keys, the copy of a block's next queries is already waiting for their place.
+    check(normal(1, 1560, 5120), *normal(1, keys, 2 * 5120, seed=1).chunk(2, -1))
+
+
+@gpu
 def test_no_drift_over_75600_keys():
     check(0.3 * normal(1, 128, 128), normal(1, 75600, 128), 3 + normal(1, 75600, 128, seed=1))
 
