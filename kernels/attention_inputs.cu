@@ -30,24 +30,35 @@ enum Role { VALUES, KEYS, QUERIES };
 DEVICE u32 magnitude(float value) { return __float_as_uint(value) & 0x7fffffffu; }
 DEVICE float range_of(u32 largest) { return __uint_as_float(max(largest, __float_as_uint(SMALLEST_RANGE))); }
 
+DEVICE u32 larger_magnitudes(u32 pair, u32 other) { return __vmaxu2(pair, other & 0x7fff7fffu); }
+
 struct Tile {
   const Params& p;
   u32 head, index;
-  u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
 
   DEVICE u32 token(int i) const { return index * 128 + warp * 16 + i; }
   DEVICE u64 plane() const { return u64(blockIdx.y) * p.heads + head; }
 
   template <Role ROLE>
+  DEVICE const u16* row(u32 t) const {
+    const u32 first = p.first_part;
+    return (ROLE == QUERIES ? p.q.row(blockIdx.y, t)
+            : ROLE == KEYS  ? p.k.row(blockIdx.y, t)
+            : t < first     ? p.v[0].row(blockIdx.y, t)
+                            : p.v[1].row(blockIdx.y, t - first)) + head * 128;
+  }
+
+  // Rows past the last are zeros. Nearly every warp's are all there and evenly spaced, which spares most of the arithmetic.
+  template <Role ROLE>
   DEVICE void load(Packed<4> (&x)[16]) const {
-    const u32 column = head * 128 + lane * 4, tokens = ROLE == QUERIES ? p.queries : p.keys, first = p.first_part;
-    UNROLL for (int i = 0; i < 16; ++i) {
-      const u32 t = token(i);
-      const u16* row = ROLE == QUERIES ? p.q.row(blockIdx.y, t)
-                       : ROLE == KEYS  ? p.k.row(blockIdx.y, t)
-                       : t < first     ? p.v[0].row(blockIdx.y, t)
-                                       : p.v[1].row(blockIdx.y, t - first);
-      x[i] = t < tokens ? Packed<4>::load(row + column) : Packed<4>{};
+    const u32 tokens = ROLE == QUERIES ? p.queries : p.keys, first = p.first_part;
+    if (token(15) < tokens && (ROLE != VALUES || (token(0) < first) == (token(15) < first))) {
+      const u16* at = row<ROLE>(token(0)) + lane * 4;
+      const i64 stride = (ROLE == QUERIES ? p.q : ROLE == KEYS ? p.k : p.v[token(0) >= first]).token_stride;
+      UNROLL for (int i = 0; i < 16; ++i, at += stride) x[i] = Packed<4>::load(at);
+    } else {
+      UNROLL for (int i = 0; i < 16; ++i) x[i] = token(i) < tokens ? Packed<4>::load(row<ROLE>(token(i)) + lane * 4) : Packed<4>{};
     }
   }
 
@@ -83,27 +94,34 @@ struct Tile {
     fold_warps<ROLE>(v);
   }
 
-  // Adding 1.5 x 2^23 rounds to an integer and leaves its two's complement in the low byte.
-  DEVICE void store_int8(u8* codes, u32 tokens, int i, const float (&v)[4], float multiplier) const {
-    const auto byte = [&](int c) { return __float_as_uint(fmaf(v[c], multiplier, 0x1.8p23f)); };
-    if (token(i) >= tokens) return;
-    *reinterpret_cast<u32*>(codes + ((u64(blockIdx.y) * tokens + token(i)) * p.heads + head) * 128 + lane * 4) =
-        __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40), 0x5410);
+  // `values(i, v)` fills in token i, and returns the inverse of its scale.
+  template <typename Values>
+  DEVICE void store_int8(u8* codes, u32 tokens, Values values) const {
+    const u32 width = u32(p.heads) * 128;
+    const int valid = int(tokens) - int(token(0));
+    codes += (u64(blockIdx.y) * tokens + token(0)) * width + head * 128 + lane * 4;
+    UNROLL for (int i = 0; i < 16; ++i, codes += width) {
+      float v[4];
+      const float multiplier = values(i, v);
+      // Adding 1.5 x 2^23 rounds to an integer and leaves its two's complement in the low byte.
+      const auto byte = [&](int c) { return __float_as_uint(fmaf(v[c], multiplier, 0x1.8p23f)); };
+      const u32 four = __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40), 0x5410);
+      if (i < valid) *reinterpret_cast<u32*>(codes) = four;
+    }
   }
 
   DEVICE void queries() const {
     Packed<4> x[16];
     load<QUERIES>(x);
-    float mine = 0;
+    u32 largest = 0;  // lane i keeps token i's
     UNROLL for (int i = 0; i < 16; ++i) {
-      float v[4];
-      x[i].to(v);
-      const u32 largest = max(max(magnitude(v[0]), magnitude(v[1])), max(magnitude(v[2]), magnitude(v[3])));
-      const float range = range_of(__reduce_max_sync(WARP, largest));
-      store_int8(p.q_codes, p.queries, i, v, __fdividef(127, range));
-      if (lane == i) mine = range * (1.0f / 127);
+      const u32 pair = larger_magnitudes(larger_magnitudes(0, x[i].pair[0]), x[i].pair[1]);
+      const u32 all = __reduce_max_sync(WARP, max(pair, pair << 16));
+      if (lane == i) largest = all;
     }
-    if (lane < 16 && token(lane) < p.queries) p.q_scale[plane() * p.queries + token(lane)] = mine;
+    const float range = range_of(__float_as_uint(unpack(largest).y)), multiplier = __fdividef(127, range);
+    if (lane < 16 && token(lane) < p.queries) p.q_scale[plane() * p.queries + token(lane)] = range * (1.0f / 127);
+    store_int8(p.q_codes, p.queries, [&](int i, float (&v)[4]) { return x[i].to(v), __shfl_sync(WARP, multiplier, i); });
   }
 
   DEVICE void keys(u32 tiles) const {
@@ -132,11 +150,9 @@ struct Tile {
       multiplier[g] = __fdividef(127, range);
       if (threadIdx.x == g) p.k_scale[(plane() * tiles + index) * 4 + g] = range * (1.0f / 127);
     }
-    UNROLL for (int i = 0; i < 16; ++i) {
-      float v[4];
-      centred(i, v);
-      store_int8(p.k_codes, p.keys, i, v, multiplier[i % 8 / 2]);
-    }
+    // Otherwise the compiler keeps all 64 centred values, and spills.
+    UNROLL for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(x[i].pair[0]), "+r"(x[i].pair[1]));
+    store_int8(p.k_codes, p.keys, [&](int i, float (&v)[4]) { return centred(i, v), multiplier[i % 8 / 2]; });
   }
 
   DEVICE void values(u32 tiles) const {
@@ -164,15 +180,18 @@ struct Tile {
   DEVICE void survey(u32 tiles) {
     const u32 split = index;
     float result[4] = {};
+    Packed<4> largest = {};
     for (; index < tiles; index += p.splits) {
       Packed<4> x[16];
       load<ROLE>(x);
       UNROLL for (int i = 0; i < 16; ++i) {
         float v[4];
         x[i].to(v);
-        fold<ROLE>(result, v);
+        if constexpr (ROLE == KEYS) fold<KEYS>(result, v);
+        else UNROLL for (int j = 0; j < 2; ++j) largest.pair[j] = larger_magnitudes(largest.pair[j], x[i].pair[j]);
       }
     }
+    if constexpr (ROLE == VALUES) largest.to(result);
     fold_warps<ROLE>(result);
     if (warp == 0) *reinterpret_cast<float4*>(partial(split, ROLE)) = make_float4(result[0], result[1], result[2], result[3]);
   }
@@ -188,7 +207,7 @@ extern "C" __global__ void __launch_bounds__(256, 3) attention_statistics(const 
 }
 
 // Blocks: [V's tiles, then for INT8 K's and Q's; head].
-extern "C" __global__ void __launch_bounds__(256, INT8 ? 2 : 3) attention_inputs(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(256, 3) attention_inputs(const __grid_constant__ Params p) {
   const u32 head = blockIdx.x % u32(p.heads), index = blockIdx.x / u32(p.heads), tiles = (u32(p.keys) + 127) / 128;
   await_predecessor();
   if (!INT8 || index < tiles) Tile{p, head, index}.values(tiles);

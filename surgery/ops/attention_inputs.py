@@ -11,7 +11,7 @@ from surgery.ops import launch
 from surgery.ops.jit import Kernel
 
 TILE = 128  # tokens, and the head width
-_MAX_SPLITS = 16
+_MAX_SPLITS = 8
 
 
 class Inputs(NamedTuple):
