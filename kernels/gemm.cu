@@ -16,12 +16,14 @@
 //
 // NVFP4 weights are expanded beforehand. Doing it here, once per tile, measured a fifth slower than
 // that extra pass: one warpgroup cannot keep up, and shared memory has little bandwidth to spare.
+// But the pass need not be a kernel: warps that have nothing to do here expand a later GEMM's weight.
+#include "expand.cuh"
 #include "hopper.cuh"
 #include "store.cuh"
 
 constexpr int W_BYTES = 128 * 128, STAGE_BYTES = W_BYTES + TOKENS * 128;
-constexpr int Y_AT = STAGES * STAGE_BYTES, BARRIERS_AT = Y_AT + TOKENS * 256;
-static_assert(TOKENS % 16 == 0 && BARRIERS_AT + 16 * (STAGES + 1) <= SHARED_BYTES);
+constexpr int Y_AT = STAGES * STAGE_BYTES, BARRIERS_AT = Y_AT + TOKENS * 256, TAKEN_AT = BARRIERS_AT + 16 * (STAGES + 1);
+static_assert(TOKENS % 16 == 0 && TAKEN_AT + 4 <= SHARED_BYTES);
 
 #if FLOAT_GATE
 using Gate = float;
@@ -30,6 +32,7 @@ using Gate = u16;
 #endif
 
 struct Params {
+  Expansion guest;  // all zeros for none
   TensorMap x, w;
 #if LOW_RANK
   TensorMap low, up;  // low is [rows, part, rank]: each part of the channels has its own
@@ -96,6 +99,18 @@ DEVICE void load(const Params& p, Shared shared) {
   }
 }
 
+// The block's pieces of the guest expansion go to whichever warps ask, a part at a time. False once none is left.
+DEVICE bool serve_guest(const Params& p) {
+  if (!p.guest.rows) return false;
+  u32 taken = 0;
+  if (threadIdx.x % 32 == 0) taken = atomicAdd(reinterpret_cast<u32*>(memory + TAKEN_AT), 1);
+  taken = __shfl_sync(WARP, taken, 0);
+  const u32 piece = blockIdx.x + taken / 8 * gridDim.x;
+  if (piece >= p.guest.pieces()) return false;
+  expand_part<true>(p.guest, piece, taken % 8);
+  return true;
+}
+
 // y is [TOKENS][128] in 16-byte chunks, placed so that neither its writers nor its readers conflict.
 DEVICE u32 y_offset(u32 token, u32 chunk) { return Y_AT + token * 256 + (chunk ^ token % 8 ^ chunk / 8) * 16; }
 
@@ -152,6 +167,7 @@ DEVICE void finish_tiles(const Params& p, Shared shared) {
     if constexpr (RESIDUAL && !SEVERAL)
       for (u32 i = thread; i < 2 * TOKENS && tile.row + i / 2 < u32(p.store.rows); i += 128)
         asm volatile("prefetch.global.L2 [%0];" :: "l"(p.residual.row(0, tile.row + i / 2) + tile.channel + i % 2 * 64));
+    while (!__any_sync(WARP, shared.full(Y_SLOT).passed(n % 2)) && serve_guest(p)) {}
     shared.full(Y_SLOT).wait(n % 2);
     if (n + 1 == count) return finish<384>(p, tile, 256 + thread);
     finish<128>(p, tile, thread);
@@ -244,6 +260,7 @@ gemm_fp8(const __grid_constant__ Params p) {
     shared.empty(slot).init(slot < STAGES ? 8 * CLUSTER : 4);
     publish_shared();
   }
+  if (threadIdx.x == 0) *reinterpret_cast<u32*>(memory + TAKEN_AT) = 0;
   sync_cluster<CLUSTER>();
   if (threadIdx.x == 384) prefetch(p.x), prefetch(p.w);
   await_predecessor();
@@ -252,11 +269,17 @@ gemm_fp8(const __grid_constant__ Params p) {
   if (threadIdx.x < 256) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 168;");
     multiply(p, shared);
+    while (serve_guest(p)) {}
   } else if (threadIdx.x < 384) {
     finish_tiles(p, shared);
+    while (serve_guest(p)) {}
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x < 416 && elected()) load(p, shared);
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
+    if (threadIdx.x >= 416) {
+      while (serve_guest(p)) {}
+    } else if (elected()) {
+      load(p, shared);
+    }
   }
   if constexpr (CLUSTER > 1) leave_cluster();
 }

@@ -27,7 +27,14 @@ def _kernel(dtype: torch.dtype, scaled: bool) -> Kernel:
     to_e4m3 = dtype == torch.uint8
     half = not to_e4m3 and launch.is_half(dtype)
     return Kernel(
-        "expand.cu", "expand", threads=256, layout="4P4q", TO_E4M3=to_e4m3, HALF=half, SCALED=scaled
+        "expand.cu",
+        "expand",
+        threads=256,
+        layout="4P4q",
+        role="guest" if to_e4m3 else None,
+        TO_E4M3=to_e4m3,
+        HALF=half,
+        SCALED=scaled,
     )
 
 

@@ -81,7 +81,8 @@ def measure(candidates: Mapping[str, Callable[[], None]], rounds: int = ROUNDS) 
 def _software() -> str:
     import triton  # `choices` is also called where there is none
 
-    sources = [*sorted(Path(__file__).parent.glob("gemm_*.py")), folder("kernels") / "gemm.cu"]
+    kernels = folder("kernels")
+    sources = sorted([*Path(__file__).parent.glob("gemm_*.py"), kernels / "gemm.cu", *kernels.glob("*.cuh")])
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     return f"{torch.__version__} {triton.__version__} {digest}"
 

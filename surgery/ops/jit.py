@@ -47,12 +47,16 @@ class Kernel:
         layout: str,
         shared_bytes: int = 0,
         only: str | None = None,
+        role: str | None = None,
         **defines: int,
     ) -> None:
         self.source, self.entry, self.threads = source, entry, threads
         self.layout = layout  # of its parameter struct, as the `struct` module spells it; P is an address
         self.shared_bytes = shared_bytes  # dynamic
         self.only = only
+        # A "guest" writes the whole of one new tensor, and nothing else. A "host" begins its parameters with
+        # room for a guest's, and does that work in its spare warps.
+        self.role = role
         self.defines = {name: int(value) for name, value in defines.items()}
 
     def __repr__(self) -> str:

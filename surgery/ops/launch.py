@@ -122,7 +122,7 @@ class Function:
         self.params.pack_into(parameters.buffer, 0, *fields)
         self._start(blocks, batch, parameters)
         if (recorder := tape.current.recorder) is not None:
-            recorder.steps.append(self._repeater(recorder, blocks, batch, fields))
+            recorder.steps.append(_Repeat(self, recorder, blocks, batch, fields))
 
     def _start(self, blocks: int, batch: int, parameters: _Parameters) -> None:
         driver = self.driver
@@ -137,29 +137,6 @@ class Function:
             driver.cuCtxPopCurrent()
         if result[0]:
             checked(result, self.kernel)
-
-    def _repeater(
-        self, recorder: tape.Recorder, blocks: int, batch: int, fields: tuple[Any, ...]
-    ) -> tape.Step:
-        """The same launch, with its addresses moved to wherever the tape's regions lie."""
-        parameters = _Parameters(self.params.size)
-        self.params.pack_into(parameters.buffer, 0, *fields)
-        raw = memoryview(parameters.buffer).cast("B")
-        words, pointers, maps = raw.cast("Q"), [], []
-        for (code, at), value in zip(_fields(self.kernel.layout), fields, strict=True):
-            if code == "P" and (place := recorder.locate(value))[0]:
-                pointers.append((at // 8, *place))
-            elif code == "s" and (place := recorder.locate(value.address))[0]:
-                maps.append((slice(at, at + len(value)), value.moved, *place))
-
-        def repeat(bases: tape.Bases, _: tape.Held) -> None:
-            for word, region, offset in pointers:
-                words[word] = bases[region] + offset
-            for span, moved, region, offset in maps:
-                raw[span] = moved(bases[region] + offset)
-            self._start(blocks, batch, parameters)
-
-        return repeat
 
     def _configure(self, key: tuple[int, int, int]) -> Any:
         driver = self.driver
@@ -180,6 +157,36 @@ class Function:
             self.configs = {}
         self.configs[key] = config
         return config
+
+
+class _Repeat(tape.Launch):
+    """The same launch, with its addresses moved to wherever the tape's regions lie."""
+
+    def __init__(
+        self, function: Function, recorder: tape.Recorder, blocks: int, batch: int, fields: tuple[Any, ...]
+    ) -> None:
+        parameters = _Parameters(function.params.size)
+        function.params.pack_into(parameters.buffer, 0, *fields)
+        self.function, self.blocks, self.batch, self.parameters = function, blocks, batch, parameters
+        self.role = function.kernel.role
+        self.raw = memoryview(parameters.buffer).cast("B")
+        self.words, self.pointers, self.maps = self.raw.cast("Q"), [], []
+        for (code, at), value in zip(_fields(function.kernel.layout), fields, strict=True):
+            if code == "P" and (place := recorder.locate(value))[0]:
+                self.pointers.append((at // 8, *place))
+            elif code == "s" and (place := recorder.locate(value.address))[0]:
+                self.maps.append((slice(at, at + len(value)), value.moved, *place))
+
+    def seat(self, guest: "_Repeat") -> None:
+        self.raw[: len(guest.raw)] = guest.raw
+        self.pointers += guest.pointers
+
+    def __call__(self, bases: tape.Bases, _: tape.Held) -> None:
+        for word, region, offset in self.pointers:
+            self.words[word] = bases[region] + offset
+        for span, moved, region, offset in self.maps:
+            self.raw[span] = moved(bases[region] + offset)
+        self.function._start(self.blocks, self.batch, self.parameters)
 
 
 @functools.cache

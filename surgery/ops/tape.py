@@ -5,6 +5,9 @@ tape keeps the finished parameters, with every address as an offset into a regio
 or a tensor allocated on the way. Unlike a CUDA graph it owns no device memory, takes inputs where they
 are, and calls PyTorch for whatever is not one of our kernels.
 
+Seeing the whole sequence, it can also move work forward: a kernel with spare warps takes over a later
+launch that reads only weights.
+
 The caller answers for the rest: the inputs have the recorded layout, and the weights have not moved.
 """
 
@@ -12,7 +15,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -61,6 +64,20 @@ class _Region:
     def __post_init__(self) -> None:
         storage = self.tensor.untyped_storage()
         self.start, self.size = storage.data_ptr(), storage.nbytes()
+
+
+class Launch:
+    """A step that starts one of our CUDA kernels."""
+
+    role: str | None  # as in `jit.Kernel`
+    pointers: list[tuple[int, int, int]]  # the word, region and offset of each that is not to a weight
+
+    def seat(self, guest: Self) -> None:
+        """From now on this launch does the guest's work too."""
+        raise NotImplementedError
+
+    def __call__(self, bases: Bases, held: Held) -> None:
+        raise NotImplementedError
 
 
 class Tape:
@@ -182,7 +199,8 @@ class Recorder(TorchDispatchMode):
         if not self.sound:
             return None
         scratch = [region for region in self.made if region.scratch]
-        unneeded = {region.steps[0] for region in scratch}
+        unneeded = {region.steps[0] for region in scratch}  # their allocations
+        unneeded |= self._seat_guests(scratch)
         steps: list[Step] = []
         if scratch:
             offsets, size = _arrange(scratch)
@@ -193,6 +211,24 @@ class Recorder(TorchDispatchMode):
             if done := [r.index for r in self.made if not r.scratch and r.steps[-1] == number]:
                 steps.append(functools.partial(_release, done))
         return Tape(steps, rebuild, len(self.inputs) + len(self.made))
+
+    def _seat_guests(self, scratch: list[_Region]) -> set[int]:
+        """Hands each guest to the last host before it, if that is free. Returns the steps that this saves."""
+        regions, seated = {region.index: region for region in scratch}, set()
+        host: tuple[int, Launch] | None = None
+        for number, step in enumerate(self.steps):
+            if not isinstance(step, Launch):
+                continue
+            if step.role == "host":
+                host = number, step
+            elif step.role == "guest" and host is not None and len(step.pointers) == 1:
+                result = regions.get(step.pointers[0][1])
+                if result is not None and result.steps[1] == number:
+                    result.steps[0] = min(host[0], result.steps[0])  # it is in use from then on
+                    host[1].seat(step)
+                    seated.add(number)
+                    host = None
+        return seated
 
 
 def _is_plain(value: Any) -> bool:

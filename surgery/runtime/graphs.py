@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from surgery.errors import KernelError, OptionError
-from surgery.runtime import backends
+from surgery.runtime import backends, replay
 from surgery.runtime.snapshot import Snapshot
 
 # Per model. The graphs share one memory pool, so each adds only its inputs and its output.
@@ -180,7 +180,7 @@ class _Captures:
         step.graph.replay()
         return step.output
 
-    def capture(self, key: Hashable, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
+    def capture(self, key: Hashable, model: nn.Module, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
         """Returns the result of an ordinary run, which also does all compiling and tuning."""
         current = torch.cuda.current_stream()
         if self.stream is None or self.stream.device != current.device:
@@ -194,6 +194,8 @@ class _Captures:
             torch.set_autocast_cache_enabled(False)
             torch.clear_autocast_cache()
             result = run()
+            if replay.awaits_recording(model):  # a tape has fewer kernels than the Python it stands for
+                run()
             if gc.isenabled():  # collecting some other graph in the middle of a capture would break it
                 undo.callback(gc.enable)
                 gc.disable()
@@ -260,7 +262,9 @@ class _GraphedForward:
         if key in self.captures.steps:
             return self.captures.replay(key, tensors)
         inputs = [tensor.to(device, copy=True) for tensor in tensors]
-        result = self.captures.capture(key, lambda: self._run(*_substitute(arguments, iter(inputs))), inputs)
+        result = self.captures.capture(
+            key, self.model, lambda: self._run(*_substitute(arguments, iter(inputs))), inputs
+        )
         # diffusers undoes a per-call LoRA scale by dividing, which can move a scaling's last bit.
         self.captures.watch(self.model)
         return result

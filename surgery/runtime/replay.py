@@ -34,6 +34,11 @@ def status(options: Options, blocks: list[Any]) -> str:
     return f"on, {recorded} of {len(blocks)} blocks recorded"
 
 
+def awaits_recording(model: torch.nn.Module) -> bool:
+    """Whether some block has seen a call once, and would record it the next time."""
+    return any(None in m.replayer.tapes.values() for m in model.modules() if "replayer" in vars(m))
+
+
 def pays(x: Tensor) -> bool:
     return x.is_cuda and x.numel() <= MAX_VALUES
 

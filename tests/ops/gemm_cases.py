@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from surgery import formats
+from surgery.ops import tape
 from surgery.ops.gemm import linear
 from surgery.ops.operand import LowRank, Operand, Store, Weight
 from surgery.ops.store import write_reference
@@ -115,3 +116,21 @@ def reference(
         *(low_rank or (None, None)), *out, store.scale, store.factor, store.column,
     )  # fmt: skip
     return out
+
+
+def taped_pair(rows, channels, depth):
+    """Two unrelated products, a call of their tape, and how many launches that has."""
+    x, first = move(make_case(("e4m3", "nvfp4"), (1, rows, 256), 1024, torch.bfloat16), "cuda")
+    y, second = move(make_case(("e4m3", "nvfp4"), (1, 40, depth), channels, torch.bfloat16), "cuda")
+    inputs = [x.codes, y.codes]
+    weights = [lambda part=part: part for part in (*first, *second) if isinstance(part, torch.Tensor)]
+
+    def both():
+        return [linear(*case, torch.bfloat16, backend="fixed").dense for case in ((x, first), (y, second))]
+
+    def replay(_owner_of_the_weights=weights):
+        return recorded(inputs, [part.data_ptr() for part in inputs])
+
+    both()
+    expected, recorded = tape.record(both, inputs, weights)
+    return expected, replay, sum(isinstance(step, tape.Launch) for step in recorded.steps)

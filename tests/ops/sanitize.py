@@ -20,7 +20,7 @@ from surgery.ops.norm import norm
 from surgery.ops.operand import Modulation
 from surgery.ops.qk import qk_norm
 from tests.ops.compare import FORMS, normal, store_for
-from tests.ops.gemm_cases import make_case, make_low_rank, make_weight, move
+from tests.ops.gemm_cases import make_case, make_low_rank, make_weight, move, taped_pair
 from tests.ops.test_attention import KINDS, attend
 
 BF16 = torch.bfloat16
@@ -62,6 +62,8 @@ def products():
         )
     x, weight = gpu(make_case(("e4m3", "nvfp4"), (1, 1100, 128), 4096, BF16))  # two tiles a block
     linear(x, weight, BF16, backend="fixed")
+    _, replay, _ = taped_pair(300, 384, 336)
+    replay()
 
 
 def attentions():

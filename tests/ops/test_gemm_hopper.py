@@ -6,7 +6,7 @@ from surgery.ops import gemm_dispatch, gemm_hopper, gemm_tuning
 from surgery.ops.gemm import linear
 from surgery.ops.operand import Modulation
 from tests.ops.compare import assert_equal, poison
-from tests.ops.gemm_cases import check, make_case, make_low_rank, make_store, move, poisoned
+from tests.ops.gemm_cases import check, make_case, make_low_rank, make_store, move, poisoned, taped_pair
 
 gpu = pytest.mark.gpu
 ROUTE = ("e4m3", "nvfp4")
@@ -87,3 +87,16 @@ def test_low_rank_term_joins_the_accumulator(dtype, rank, parts, channels):
     low_rank = make_low_rank(2, 2700, channels, rank, parts, dtype)
     check("cuda", x, weight, dtype, low_rank=low_rank)
     check("cuda", x, weight, dtype, low_rank=low_rank, gelu=True, store=make_store("e4m3"))
+
+
+@gpu
+@pytest.mark.parametrize("rows", [1, 8200])  # a few blocks with no time to spare; several tiles a block
+@pytest.mark.parametrize(("channels", "depth"), [(128, 16), (384, 336), (3072, 4112)])
+def test_a_taped_product_expands_the_next_weight(rows, channels, depth):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    expected, replay, launches = taped_pair(rows, channels, depth)
+    assert launches == 3
+    for _ in range(3):
+        poison()
+        torch.testing.assert_close(replay(), expected, rtol=0, atol=0)

@@ -14,6 +14,7 @@ from surgery.ops import launch, tape
 from surgery.ops.jit import Kernel
 
 LAYOUT = "q3Pf4x"
+SIZE = struct.calcsize(LAYOUT)
 
 
 def floats_at(address, count):
@@ -25,9 +26,12 @@ def add(monkeypatch):
     driver = pytest.importorskip("cuda.bindings.driver")
 
     def run(config, handle, pointer, extra):
-        raw = ctypes.string_at(ctypes.c_uint64.from_address(pointer).value, struct.calcsize(LAYOUT))
-        count, a, b, out, gain = struct.unpack(LAYOUT, raw)
-        floats_at(out, count)[:] = floats_at(a, count) + gain * floats_at(b, count)
+        """The handle is the number of sums. A host's guest goes first, to overwrite what it must not."""
+        add.launches += 1
+        raw = ctypes.string_at(ctypes.c_uint64.from_address(pointer).value, handle * SIZE)
+        for count, a, b, out, gain in struct.iter_unpack(LAYOUT, raw):
+            if count:
+                floats_at(out, count)[:] = floats_at(a, count) + gain * floats_at(b, count)
         return (0,)
 
     names = "DeviceGet DevicePrimaryCtxRetain CtxPushCurrent CtxPopCurrent CtxGetCurrent ModuleLoadData"
@@ -42,13 +46,18 @@ def add(monkeypatch):
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=1)
     )
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    function = launch.Function(Kernel("", "add", threads=1, layout=LAYOUT), 0)
+    functions = {
+        role: launch.Function(Kernel("", "add", threads=1, layout=room + LAYOUT, role=role), 0)
+        for role, room in ((None, ""), ("guest", ""), ("host", f"{SIZE}x"))
+    }
+    functions["host"].handle = 2
 
-    def add(a, b):
+    def add(a, b, role=None):
         out = a.new_empty(a.shape)
-        function(1, 1, len(a), a.data_ptr(), b.data_ptr(), out.data_ptr(), 2.0)
+        functions[role](1, 1, len(a), a.data_ptr(), b.data_ptr(), out.data_ptr(), 2.0)
         return out
 
+    add.launches = 0
     return add
 
 
@@ -87,6 +96,36 @@ def test_a_live_result_in_another_layout_is_brought_to_the_recorded_one(add):
     _, recorded = tape.record(lambda: add(tape.live(lambda: source[0]), x), [x], [])
     source[0] = torch.randn(16)[::2]
     assert torch.equal(replay(recorded, x), source[0] + 2 * x)
+
+
+def layers(add, x, weight):
+    for _ in range(4):
+        x = add(add(x, x), add(weight, weight, "guest"), "host")
+    return x
+
+
+def two_guests(add, x, weight):
+    return add(add(x, x, "host"), add(add(weight, weight, "guest"), add(weight, weight, "guest")))
+
+
+@pytest.mark.parametrize(
+    ("function", "saved"),
+    [
+        (layers, 3),
+        (two_guests, 1),
+        (lambda add, x, weight: add(add(add(x, x, "host"), weight, "guest"), x), 0),
+        (lambda add, x, weight: add(x, x, "host") + add(weight, weight, "guest"), 0),
+    ],
+    ids=["a chain", "one seat", "reads more than weights", "PyTorch reads the result"],
+)
+def test_a_host_takes_over_a_later_guest(add, function, saved):
+    x, other, weight = (torch.randn(128) for _ in range(3))
+    _, recorded = tape.record(lambda: function(add, x, weight), [x], [lambda: weight])
+    direct, add.launches = add.launches, 0
+    weight.add_(1)
+    found = replay(recorded, other)
+    assert add.launches == direct - saved
+    assert torch.equal(found, function(add, other, weight))
 
 
 @pytest.mark.parametrize(
