@@ -76,7 +76,7 @@ def _dispatch(
 class FusedAttention(nn.Module):
     """Called with an `Operand` by a fused block, and with tensors by anyone else.
 
-    Either way it returns what the stock module does: the output before gate and residual.
+    Without an epilogue it returns what the stock module does: the output before gate and residual.
     """
 
     _supports_qkv_fusion = False  # they are merged already, and unfusing would delete the weights

@@ -11,8 +11,8 @@ from surgery import formats
 from surgery.ops.operand import DENSE, Modulation, Operand, Store
 from surgery.runtime.attention import KEY, QUERY, FusedAttention, Rope
 from surgery.runtime.gradients import without_gradients
-from surgery.runtime.linear import unloaded
-from surgery.runtime.producers import dense, emit, norm
+from surgery.runtime.linear import PackedLinear, unloaded
+from surgery.runtime.producers import NOTHING, Epilogue, dense, emit, norm
 from surgery.runtime.projections import feed_forward, project
 from surgery.runtime.sites import FusedBlock
 
@@ -37,9 +37,10 @@ class WanAttention(FusedAttention, stock.WanAttention):
         attention_mask: Tensor | None = None,
         rotary_emb: Rope | None = None,
         store: Store = DENSE,
+        epilogue: Epilogue = NOTHING,
         **kwargs: Any,
     ) -> Tensor:
-        """From a fused block, the context is `(text, image or None)` and `store` is for `to_out`."""
+        """From a fused block, the context is `(text, image or None)`; the last two are for `to_out`."""
         x, context = hidden_states, encoder_hidden_states
         if not isinstance(x, Operand):
             if kwargs or self.needs_processor() or self.is_cross_attention == (context is None):
@@ -77,7 +78,17 @@ class WanAttention(FusedAttention, stock.WanAttention):
             from_image = dense(self.attend(kind, query, image_key, (image_value,)))
             from_text = dense(self.attend(kind, query, key, (value,), DENSE, attention_mask))
             out = emit(fuse, from_text, store, addend=from_image)
-        return dense(project(fuse, self.to_out._modules["0"], out))
+        return dense(project(fuse, self.to_out._modules["0"], out, epilogue))
+
+    def add_to(self, added: Epilogue, *args: Any) -> tuple[Tensor, Tensor | None]:
+        """The stream after a fused call, and the branch if the next norm has still to add it.
+
+        A packed `to_out` adds it in its epilogue, which spares writing and reading it.
+        """
+        if type(self.to_out._modules["0"]) is PackedLinear:
+            return self(*args, added), None
+        assert added.residual is not None
+        return added.residual, self(*args)
 
     def split(self, context: Tensor) -> tuple[Tensor, Tensor | None]:
         """The text and the image tokens."""
@@ -133,22 +144,25 @@ class WanTransformerBlock(FusedBlock, stock.WanTransformerBlock):
         if plain:
             branch = attn1(h.dense, None, None, rotary_emb)
         else:
-            branch = attn1(h, None, None, rotary_emb, self.store("attn1_out", mode))
+            added = Epilogue(residual=x, modulation=rows, gate=GATE)
+            x, branch = attn1.add_to(added, h, None, None, rotary_emb, self.store("attn1_out", mode))
+        gated: dict[str, Any] = {} if branch is None else {"modulation": rows, "branch": branch, "gate": GATE}
 
         # 2. Cross-attention
         plain = attn2.needs_tensors()
         store = DENSE if plain else self.store("attn2_in", mode)
         if isinstance(norm2, nn.Identity):
-            x, h = norm(fuse, x, store, None, rows, branch=branch, gate=GATE)
+            x, h = norm(fuse, x, store, None, **gated)
         else:
-            x, h = norm2(x, store, fuse, modulation=rows, branch=branch, gate=GATE)
+            x, h = norm2(x, store, fuse, **gated)
         if plain:
             branch = attn2(h.dense, context, None, None)
         else:
             text, image = attn2.split(context)
             text = emit(fuse, text, self.store("attn2_text", mode))
             image = None if image is None else emit(fuse, image, self.store("attn2_image", mode))
-            branch = attn2(h, (text, image), None, None, self.store("attn2_out", mode))
+            store = self.store("attn2_out", mode)
+            x, branch = attn2.add_to(Epilogue(residual=x), h, (text, image), None, None, store)
 
         # 3. Feed-forward
         store = self.store("ffn_in", mode)
