@@ -27,7 +27,7 @@ class Options:
     attention: str = "bf16"
     attention_min_tokens: int | None = None
     attention_exempt: tuple[str, ...] = ()
-    stock_attention: bool = True
+    stock_attention: bool = False
     gemm: str = "auto"
     fuse: bool = True
     share_quantization: bool = True

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from . import models, timing
-from .family import Family, step
+from .family import Family
 from .results import Record
 
 ROWS: dict[str, dict[str, Any]] = {"default": {}, "fp8": {"attention": "fp8"}, "int8": {"attention": "int8"}}
@@ -39,10 +39,7 @@ def classify(kernel: str) -> str:
 
 
 def _profile(family: Family, case: str, options: dict[str, Any]) -> Record:
-    call = functools.partial(step, family.using(**options), family.inputs(case))
-    record = {}
-    if not family.has_run(case, options):
-        call()
+    call, record = family.settled(case, options), {}
     if family.settings.case(case).tokens <= models.LONG_TOKENS:  # longer steps fill the launch queue and wait
         record["host_ms"] = min(timing.host_ms(call, family.device) for _ in range(4))
     kernels = timing.trace(call, family.device)
@@ -93,7 +90,6 @@ def work(
         total["attention", "fp8" if narrow else "bf16"] += 4 * tokens * keys * width
         total["qk", "bytes"] += (tokens + keys) * width * (4 - narrow)
         total["attention inputs", "bytes"] += narrow * keys * width * 3
-        total["activation", "bytes"] += (packed and not narrow) * tokens * width * 3
 
     if architecture.family == "wan":
         for index in range(config.num_layers):
@@ -109,5 +105,6 @@ def work(
         linears(0, (streams - 1) * 12 * width**2, True)  # the text rows have weights of their own
         attention(tokens, True, eight_bit)
         total["norm", "bytes"] += streams * tokens * width * 3
+        total["activation", "bytes"] += (streams - 1) * tokens * width * 3  # each stream has its own scale
         total["gemv", "bytes"] += round((12 if streams == 2 else 3) * width**2 * PACKED_BYTES)
     return total

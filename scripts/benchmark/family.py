@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 import surgery
 from surgery.checkpoint.convert import convert
+from surgery.runtime import replay
 
 from . import models, synthetic, timing
 from .results import Record, Results, checked
@@ -21,7 +23,7 @@ from .results import Record, Results, checked
 DEFAULTS = {
     "activations": "auto",
     "attention": "bf16",
-    "stock_attention": True,
+    "stock_attention": False,
     "fuse": True,
     "share_quantization": True,
     "mlp_gelu": "full",
@@ -137,6 +139,16 @@ class Family:
         return any(
             (case, *(DEFAULTS | options | {"cuda_graph": g}).values()) in self.timed for g in (False, True)
         )
+
+    def settled(self, case: str, options: dict[str, Any]) -> Callable[[], Tensor]:
+        """A step that has nothing left to compile, tune or record."""
+        model = self.using(**options)
+        call = functools.partial(step, model, self.inputs(case))
+        if not self.has_run(case, options) or self.settings.case(case).tokens <= models.LONG_TOKENS:
+            call()
+        if replay.awaits_recording(model):
+            call()
+        return call
 
     def measure(self, case: str, options: dict[str, Any]) -> Record:
         """Our step's time under `options`, with its output checked. Sections share the result."""

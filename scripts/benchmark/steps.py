@@ -1,12 +1,11 @@
 """The sections that time whole steps: beside the peers, and as a ladder of our own fusions."""
 
-import functools
 from typing import Any
 
 from surgery.verify.sites import compare_paths
 
 from . import models, timing
-from .family import MIN_COSINE_SAME_WEIGHTS, Family, step
+from .family import MIN_COSINE_SAME_WEIGHTS, Family
 from .peers import PEERS, Peers
 from .results import Record, checked
 
@@ -20,25 +19,27 @@ OURS: dict[str, dict[str, Any]] = {
     "expanded_graph": EXPANDED,
     "fp8_expanded_graph": EXPANDED | {"attention": "fp8"},
     "int8_expanded_graph": EXPANDED | {"attention": "int8"},
-    "own_attention": {"stock_attention": False},
+    "stock_attention": {"stock_attention": True},
 }
 ROWS = (*PEERS, *OURS)
 SHORT_ROWS = ("graph", *(row for row in OURS if "expanded" in row))
 
 SMALL_CASES = {"flux": "flux_512", "wan": "wan_1560"}
 LADDER_CASES = ("flux_512", "flux_2048", "wan_1560")
-DIRECT: dict[str, Any] = {"replay_launches": False}
 LADDER: dict[str, dict[str, Any]] = {
     "unfused": {"fuse": False},
-    "+ norm and GELU fusion": DIRECT | {"share_quantization": False, "mlp_gelu": "0"},
-    "+ shared quantization": DIRECT | {"mlp_gelu": "0"},
-    "+ GEMM + GELU": DIRECT,
-    "+ FP8 attention": DIRECT | {"attention": "fp8"},
-    "+ replayed launches": {"attention": "fp8"},
+    "+ norm and GELU fusion": {"share_quantization": False, "mlp_gelu": "0"},
+    "+ shared quantization": {"mlp_gelu": "0"},
+    "+ GEMM + GELU": {},
+    "+ FP8 attention": {"attention": "fp8"},
     "+ graph": OURS["fp8_graph"],
 }
-# Two rungs again without the cost of launching, which would flatter fusion on small steps.
-AS_GRAPHS = {"unfused, as a graph": GRAPH | {"fuse": False}, "GEMM + GELU, as a graph": GRAPH}
+# Short steps can wait for the host, which would flatter fusion. These tell the two effects apart.
+SHORT_RUNGS = {
+    "unfused, as a graph": GRAPH | {"fuse": False},
+    "GEMM + GELU, as a graph": GRAPH,
+    "GEMM + GELU, launches not replayed": {"replay_launches": False},
+}
 
 
 def steps(family: Family) -> None:
@@ -87,7 +88,7 @@ def ladder(family: Family) -> None:
     cases = [case for case in family.cases if case in LADDER_CASES]
     for case in cases:
         for rung, options in (
-            LADDER | (AS_GRAPHS if models.CASES[case].tokens <= models.LONG_TOKENS else {})
+            LADDER | (SHORT_RUNGS if models.CASES[case].tokens <= models.LONG_TOKENS else {})
         ).items():
             family.results.attempt(("ladder", case, rung), family.measure, case, options)
     for case in cases:  # afterwards, since launches are slower once the profiler has attached
@@ -97,6 +98,5 @@ def ladder(family: Family) -> None:
 
 def _launches(family: Family, case: str, options: dict[str, Any]) -> Record:
     """The kernels and copies that the GPU runs in a step. A graph runs the same ones from one launch."""
-    model = family.using(**options | {"cuda_graph": False})
-    kernels = timing.trace(functools.partial(step, model, family.inputs(case)), family.device)
+    kernels = timing.trace(family.settled(case, options | {"cuda_graph": False}), family.device)
     return {"launches": sum(count for count, _ in kernels.values())}

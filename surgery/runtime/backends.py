@@ -7,7 +7,7 @@ from surgery.ops import attention_wide
 
 
 def none_chosen() -> bool:
-    """No diffusers back end, no `sdpa_kernel`, and nothing in the place of PyTorch's function."""
+    """No diffusers back end, no `sdpa_kernel`, and nothing that replaces or intercepts PyTorch's function."""
     cuda = torch.backends.cuda
     return (
         _AttentionBackendRegistry._active_backend == AttentionBackendName.NATIVE
@@ -15,7 +15,14 @@ def none_chosen() -> bool:
         and cuda.cudnn_sdp_enabled()
         and cuda.flash_sdp_enabled()
         and cuda.math_sdp_enabled()
+        and not (torch._C._len_torch_function_stack() and _has_foreign_mode())
     )
+
+
+def _has_foreign_mode() -> bool:
+    """PyTorch's own modes set the default device, or trace."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(not type(mode).__module__.startswith("torch.") for mode in modes)
 
 
 @torch.compiler.assume_constant_result

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import surgery
 from scripts.benchmark import models, synthetic
 from surgery.checkpoint.convert import convert
+from surgery.runtime import backends
 from surgery.runtime.linear import PackedLinear, Port
 from tests.runtime.models import FLUX, ON_GPU, WAN, cosine, error, inputs_of, load, run
 
@@ -116,6 +117,17 @@ def test_our_16_bit_attention_takes_the_place_of_diffusers(twins, monkeypatch):
     for chosen in (sdpa_kernel(SDPBackend.MATH), diffusers.attention_backend("_native_math")):
         with chosen:
             assert error(run(twins.ours, twins.inputs), expected) < 1e-5
+
+
+def test_intercepting_pytorchs_attention_counts_as_choosing_a_back_end():
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    with torch.device("cpu"):
+        assert backends.none_chosen()
+        with Watching():
+            assert not backends.none_chosen()
 
 
 @pytest.mark.gpu
