@@ -42,6 +42,13 @@ DEVICE void await_predecessor() {
 #endif
 }
 
+// Asks for a 16-byte aligned range to be brought into L2. Only a hint, so it may precede await_predecessor.
+DEVICE void warm_l2(const void* start, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(start), "r"(bytes));
+#endif
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 DEVICE u32 pack(float even, float odd) {

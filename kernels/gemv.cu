@@ -80,10 +80,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 9) gemv(const __grid_const
   const u32 rows = p.rows, width = p.padded_width, first_sample = blockIdx.y * SAMPLES;
   const u32 span = (width + 127) / 128 * 128, pitch = span + 8;  // 16 bytes of skew between samples
   u16* xs = reinterpret_cast<u16*>(shared);
+  const u32 first = blockIdx.x * 16;
+  if (threadIdx.x == 0) {  // the weights do not depend on the kernel before
+    warm_l2(p.codes + u64(first) * (width / 2), min(rows - first, 16) * (width / 2));
+    warm_l2(p.block_scales + u64(blockIdx.x) * width, width);
+    if (p.offset) asm volatile("prefetch.global.L2 [%0];" :: "l"(p.offset + first));
+  }
   await_predecessor();
 
   // Rows past the last read the last one's codes, and the padding of the scales.
-  const u32 row = blockIdx.x * 16 + lane / 4;
+  const u32 row = first + lane / 4;
   const u8* codes[2] = {p.codes + u64(min(row, rows - 1)) * (width / 2), p.codes + u64(min(row + 8, rows - 1)) * (width / 2)};
   const u8* scales = p.block_scales + swizzled(row, 0, width / 64);
   const auto request = [&](Turn& turn, u32 start) {
@@ -118,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 9) gemv(const __grid_const
       partial[split][sample][lane / 4 + i / 2 * 8] = sum[i];
   __syncthreads();
 
-  const u32 sample = threadIdx.x / 16, channel = blockIdx.x * 16 + threadIdx.x % 16;
+  const u32 sample = threadIdx.x / 16, channel = first + threadIdx.x % 16;
   if (sample >= SAMPLES || first_sample + sample >= p.samples || channel >= rows) return;
   float total = 0;
   UNROLL for (int s = 0; s < SPLITS; ++s) total += partial[s][sample][threadIdx.x % 16];

@@ -15,6 +15,7 @@ from surgery.ops.operand import Weight
 from surgery.ops.registry import define
 
 _BLOCK_ROWS = 16
+_RESIDENT_BLOCKS = 9  # as many as an SM has registers for
 _SHARED_BYTES = 90 * 1024  # for x; every supported GPU has 99 KB
 
 
@@ -41,7 +42,7 @@ def _reference(
 
 
 @functools.cache
-def _kernel(width: int, batch: int, dtype: torch.dtype, silu: bool, quantize: bool) -> Kernel:
+def _kernel(width: int, batch: int, dtype: torch.dtype, silu: bool, quantize: bool, room: int = 0) -> Kernel:
     pitch = 2 * (formats.round_up(width, 128) + 8)
     samples = min(batch, _SHARED_BYTES // pitch)
     if width % formats.BLOCK or not samples:
@@ -51,12 +52,25 @@ def _kernel(width: int, batch: int, dtype: torch.dtype, silu: bool, quantize: bo
         "gemv",
         threads=128,
         layout="Pq7P5q",
-        shared_bytes=samples * pitch,
+        shared_bytes=max(samples * pitch, room),
         SAMPLES=samples,
         HALF=launch.is_half(dtype),
         SILU=silu,
         QUANTIZE=quantize,
     )
+
+
+@functools.cache
+def _room(blocks: int, device: int) -> int:
+    """Shared memory to ask for, so that no SM can take more than its share of the blocks.
+
+    They start as the kernel before drains, and would otherwise crowd onto the SMs that are free first.
+    """
+    gpu = torch.cuda.get_device_properties(device)
+    share = -(-blocks // gpu.multi_processor_count)
+    if share >= _RESIDENT_BLOCKS:
+        return 0
+    return min(gpu.shared_memory_per_multiprocessor // (share + 1), _SHARED_BYTES)
 
 
 def _launch(
@@ -79,9 +93,11 @@ def _launch(
         launch.require(x, "The bias", bias, (rows,), x.dtype)
     if offset is not None and (offset.numel() != rows or offset.get_device() != x.get_device()):
         raise KernelError(f"The offset should have {rows} values on {x.device}")
-    kernel = _kernel(width, min(max(batch, 1), 8), x.dtype, silu, input_scale is not None)
-    launch.load(kernel, x.get_device())(
-        -(-rows // _BLOCK_ROWS),
+    blocks, device = -(-rows // _BLOCK_ROWS), x.get_device()
+    room = _room(blocks, device)
+    kernel = _kernel(width, min(max(batch, 1), 8), x.dtype, silu, input_scale is not None, room)
+    launch.load(kernel, device)(
+        blocks,
         -(-batch // kernel.defines["SAMPLES"]),
         x.data_ptr(),
         x.stride(0),
