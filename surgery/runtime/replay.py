@@ -1,6 +1,6 @@
 """Runs a block from a tape of its launches, once it has seen the same call twice.
 
-Short steps would otherwise wait for the host. The kernels and their results are the same either way,
+Short steps would otherwise wait for the host. The results are the same either way,
 so wherever there is a doubt the block simply runs its Python.
 """
 
