@@ -36,7 +36,8 @@ def status(options: Options, blocks: list[Any]) -> str:
 
 def awaits_recording(model: torch.nn.Module) -> bool:
     """Whether some block has seen a call once, and would record it the next time."""
-    return any(None in m.replayer.tapes.values() for m in model.modules() if "replayer" in vars(m))
+    replayers = (vars(module).get("replayer") for module in model.modules())
+    return any(None in replayer.tapes.values() for replayer in replayers if replayer is not None)
 
 
 def pays(x: Tensor) -> bool:
