@@ -18,6 +18,7 @@ LABELS = {
     "expanded_graph": "ours + graph, expanded",
     "fp8_expanded_graph": "ours + graph + FP8 attention, expanded",
     "int8_expanded_graph": "ours + graph + INT8 attention, expanded",
+    "own_attention": "ours + our BF16 attention",
     "stock_attention": "ours, with diffusers' attention",
 }
 COLOURS = {

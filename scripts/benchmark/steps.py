@@ -19,6 +19,7 @@ OURS: dict[str, dict[str, Any]] = {
     "expanded_graph": EXPANDED,
     "fp8_expanded_graph": EXPANDED | {"attention": "fp8"},
     "int8_expanded_graph": EXPANDED | {"attention": "int8"},
+    "own_attention": {"stock_attention": False},  # the default's timing, so it is listed only on request
     "stock_attention": {"stock_attention": True},
 }
 ROWS = (*PEERS, *OURS)
@@ -47,7 +48,8 @@ def steps(family: Family) -> None:
     peers = Peers(family)
     for case in family.cases:
         long = models.CASES[case].tokens > models.LONG_TOKENS
-        rows = [row for row in ROWS if (row in chosen if chosen else not (long and row in SHORT_ROWS))]
+        left_out = ("own_attention", *(SHORT_ROWS if long else ()))
+        rows = [row for row in ROWS if (row in chosen if chosen else row not in left_out)]
         for row in rows:
             if row in PEERS:
                 results.attempt(("steps", case, row), peers.measure, case, row)
