@@ -21,8 +21,8 @@ import torch.distributed as dist
 
 import surgery
 from surgery.calls import PARAMETERS, call_arguments, choose_device
-from surgery.checkpoint import hub
-from surgery.checkpoint.tensors import read_header
+from surgery.checkpoint.files import hub
+from surgery.checkpoint.files.tensors import read_header
 from surgery.errors import OptionError, SurgeryError
 from surgery.options import CHOICES
 

@@ -17,16 +17,17 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from surgery.calls import call_arguments, choose_device, read_prompts
-from surgery.checkpoint import card, hub
 from surgery.checkpoint.convert import prepare
+from surgery.checkpoint.files import hub
+from surgery.checkpoint.files.folders import TRANSFORMERS, Checkpoint, carried_files, open_checkpoint
+from surgery.checkpoint.files.staging import DestinationError, check_destination, locked
+from surgery.checkpoint.files.write import SHARD_BYTES
 from surgery.checkpoint.findings import Findings, printable
-from surgery.checkpoint.folders import TRANSFORMERS, Checkpoint, carried_files, open_checkpoint
-from surgery.checkpoint.ignore import matches
-from surgery.checkpoint.recipe import load_recipe, recipe_for_class
+from surgery.checkpoint.format import card
+from surgery.checkpoint.model.recipe import load_recipe, recipe_for_class
 from surgery.checkpoint.report import Report
-from surgery.checkpoint.source import Overrides
-from surgery.checkpoint.staging import DestinationError, check_destination, locked
-from surgery.checkpoint.write import SHARD_BYTES
+from surgery.checkpoint.source.ignore import matches
+from surgery.checkpoint.source.reading import Overrides
 from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.formats import BLOCK
 

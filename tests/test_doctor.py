@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from surgery import doctor
+from surgery.cli import doctor
 from surgery.errors import KernelError, OptionError
 from surgery.ops import expand, selftest, targets
 

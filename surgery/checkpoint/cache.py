@@ -6,16 +6,16 @@ import warnings
 from pathlib import Path
 
 from surgery import resources
-from surgery.checkpoint import checksums
 from surgery.checkpoint.convert import prepare
 from surgery.checkpoint.descriptors import FORMAT_VERSION
+from surgery.checkpoint.files.folders import open_checkpoint
+from surgery.checkpoint.files.hub import Resolved
+from surgery.checkpoint.files.staging import DestinationError, locked
+from surgery.checkpoint.files.write import SHARD_BYTES
 from surgery.checkpoint.findings import Findings, describe, printable
-from surgery.checkpoint.folders import open_checkpoint
-from surgery.checkpoint.hub import Resolved
-from surgery.checkpoint.manifest import read_manifest
-from surgery.checkpoint.source import Overrides
-from surgery.checkpoint.staging import DestinationError, locked
-from surgery.checkpoint.write import SHARD_BYTES
+from surgery.checkpoint.format import checksums
+from surgery.checkpoint.format.manifest import read_manifest
+from surgery.checkpoint.source.reading import Overrides
 
 
 def ensure_converted(

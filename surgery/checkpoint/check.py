@@ -4,20 +4,20 @@ import os
 from pathlib import Path
 from typing import Any
 
-from surgery.checkpoint import checksums, validate
-from surgery.checkpoint.config import read_config
+from surgery.checkpoint.files.folders import CONFIG, Checkpoint, Transformer, carried_files, open_checkpoint
+from surgery.checkpoint.files.hub import resolve
+from surgery.checkpoint.files.progress import progress_bar
+from surgery.checkpoint.files.tensors import Weights
+from surgery.checkpoint.files.write import as_bytes
 from surgery.checkpoint.findings import CONVERT_AGAIN, Finding, Findings, fault
-from surgery.checkpoint.folders import CONFIG, Checkpoint, Transformer, carried_files, open_checkpoint
-from surgery.checkpoint.hub import resolve
-from surgery.checkpoint.layout import Layout
-from surgery.checkpoint.manifest import MANIFEST, read_manifest
+from surgery.checkpoint.format import checksums, validate
+from surgery.checkpoint.format.config import read_config
+from surgery.checkpoint.format.manifest import MANIFEST, read_manifest
 from surgery.checkpoint.pack import pack
 from surgery.checkpoint.plan import make_plan
-from surgery.checkpoint.progress import progress_bar
 from surgery.checkpoint.report import Report, Summary, measure
-from surgery.checkpoint.source import Overrides, read_source
-from surgery.checkpoint.tensors import Weights
-from surgery.checkpoint.write import as_bytes
+from surgery.checkpoint.source.layout import Layout
+from surgery.checkpoint.source.reading import Overrides, read_source
 from surgery.errors import CheckpointError
 
 

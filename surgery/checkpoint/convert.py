@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surgery.checkpoint import checksums
-from surgery.checkpoint.card import write_card
-from surgery.checkpoint.config import Checksums, Config, Origin, make_config
 from surgery.checkpoint.descriptors import Plan
-from surgery.checkpoint.documents import write_json
+from surgery.checkpoint.files.documents import write_json
+from surgery.checkpoint.files.folders import CONFIG, MODEL_INDEX, Checkpoint, carried_files, open_checkpoint
+from surgery.checkpoint.files.hub import Resolved, resolve
+from surgery.checkpoint.files.progress import progress_bar
+from surgery.checkpoint.files.staging import check_destination, staged
+from surgery.checkpoint.files.write import SHARD_BYTES, Advance, Pending, copy_file, write_weights
 from surgery.checkpoint.findings import Findings, UnsoundCheckpoint, fault
-from surgery.checkpoint.folders import CONFIG, MODEL_INDEX, Checkpoint, carried_files, open_checkpoint
-from surgery.checkpoint.hub import Resolved, resolve
-from surgery.checkpoint.manifest import write_manifest
+from surgery.checkpoint.format import checksums
+from surgery.checkpoint.format.card import write_card
+from surgery.checkpoint.format.config import Checksums, Config, Origin, make_config
+from surgery.checkpoint.format.manifest import write_manifest
 from surgery.checkpoint.pack import pack
 from surgery.checkpoint.plan import make_plan
-from surgery.checkpoint.progress import progress_bar
 from surgery.checkpoint.report import Report, Summary, measure
-from surgery.checkpoint.source import Overrides, Source, read_source
-from surgery.checkpoint.staging import check_destination, staged
-from surgery.checkpoint.write import SHARD_BYTES, Advance, Pending, copy_file, write_weights
+from surgery.checkpoint.source.reading import Overrides, Source, read_source
 from surgery.errors import OptionError
 
 

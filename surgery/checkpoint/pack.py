@@ -5,16 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from surgery.checkpoint import tiles
-from surgery.checkpoint.contents import contents
 from surgery.checkpoint.descriptors import Layer, Plan
-from surgery.checkpoint.linears import Packed, Rows
+from surgery.checkpoint.files.tensors import to_float32
+from surgery.checkpoint.files.write import Pending
+from surgery.checkpoint.format import tiles
+from surgery.checkpoint.format.contents import contents
+from surgery.checkpoint.model.recipe import TableRule
 from surgery.checkpoint.plan import input_scale
-from surgery.checkpoint.recipe import TableRule
-from surgery.checkpoint.source import Source
-from surgery.checkpoint.tensors import to_float32
-from surgery.checkpoint.values import finite_chunks
-from surgery.checkpoint.write import Pending
+from surgery.checkpoint.source.linears import Packed, Rows
+from surgery.checkpoint.source.reading import Source
+from surgery.checkpoint.source.values import finite_chunks
 
 # A dtype, and a function that reads the data piece by piece when it is time to write.
 Data = tuple[str, Callable[[], Iterable[np.ndarray]]]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from surgery.checkpoint.architecture import Activation
 from surgery.checkpoint.descriptors import Attention, Layer, Plan, Segment, Site
-from surgery.checkpoint.source import Source
+from surgery.checkpoint.model.architecture import Activation
+from surgery.checkpoint.source.reading import Source
 
 
 def make_plan(source: Source) -> Plan:

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from surgery.checkpoint.config import Origin
 from surgery.checkpoint.descriptors import Plan
 from surgery.checkpoint.findings import Finding
-from surgery.checkpoint.layout import Layout
+from surgery.checkpoint.format.config import Origin
+from surgery.checkpoint.source.layout import Layout
 
 
 class Sized(Protocol):

@@ -39,7 +39,7 @@ def verify(**options: Any) -> int:
 
 
 def doctor(arch: list[str]) -> int:
-    from surgery.doctor import run
+    from surgery.cli.doctor import run
 
     return run(arch)
 

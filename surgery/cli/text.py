@@ -3,9 +3,9 @@
 import itertools
 from collections import Counter
 
-from surgery.checkpoint.contents import block_of
 from surgery.checkpoint.descriptors import Layer, Plan, Site
 from surgery.checkpoint.findings import SEVERITIES, describe, printable
+from surgery.checkpoint.format.contents import block_of
 from surgery.checkpoint.report import Report, Summary
 
 SIZE_NAMES = {

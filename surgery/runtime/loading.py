@@ -7,12 +7,12 @@ from typing import Any
 import diffusers
 import torch
 
-from surgery.checkpoint import hub
 from surgery.checkpoint.cache import ensure_converted
-from surgery.checkpoint.config import read_plan
 from surgery.checkpoint.descriptors import QUANT_METHOD
-from surgery.checkpoint.documents import read_json
-from surgery.checkpoint.folders import CONFIG, TRANSFORMERS
+from surgery.checkpoint.files import hub
+from surgery.checkpoint.files.documents import read_json
+from surgery.checkpoint.files.folders import CONFIG, TRANSFORMERS
+from surgery.checkpoint.format.config import read_plan
 from surgery.errors import CheckpointError, OptionError
 from surgery.options import NAMES, Options
 from surgery.runtime import quantizer

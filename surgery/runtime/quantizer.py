@@ -50,14 +50,14 @@ class SurgeryQuantizer(DiffusersQuantizer):
     quantization_config: SurgeryConfig
 
     def __init__(self, quantization_config: SurgeryConfig, **kwargs: Any) -> None:
-        from surgery.checkpoint.config import read_plan
+        from surgery.checkpoint.format.config import read_plan
 
         super().__init__(quantization_config, **kwargs)
         self.plan = read_plan(quantization_config.content)
         self.options = requested.get() or Options.at_load()
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
-        from surgery.checkpoint.validate import validate_for_load
+        from surgery.checkpoint.format.validate import validate_for_load
 
         validate_for_load(self.quantization_config.content, [Path(file) for file in checkpoint_files])
         return loaded_keys

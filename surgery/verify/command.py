@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from surgery.checkpoint.cache import ensure_converted
+from surgery.checkpoint.files.folders import Transformer, open_checkpoint
+from surgery.checkpoint.files.hub import resolve
 from surgery.checkpoint.findings import Findings, printable
-from surgery.checkpoint.folders import Transformer, open_checkpoint
-from surgery.checkpoint.hub import resolve
 from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.runtime.configure import model_dtype
 from surgery.runtime.loading import load_transformer

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from surgery import formats
 from surgery.checkpoint.check import check
-from surgery.checkpoint.config import read_plan
+from surgery.checkpoint.format.config import read_plan
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from surgery.checkpoint.progress import progress_bar
+from surgery.checkpoint.files.progress import progress_bar
 from surgery.cli import main
 from tests.checkpoint.editing import edit_json, edit_tensors, snapshot
 

@@ -10,10 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 from surgery import formats
-from surgery.checkpoint import architecture, tensors, values
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
-from surgery.checkpoint.recipe import load_recipe
+from surgery.checkpoint.files import tensors
+from surgery.checkpoint.model import architecture
+from surgery.checkpoint.model.recipe import load_recipe
+from surgery.checkpoint.source import values
 from surgery.errors import CheckpointError
 from tests.checkpoint.editing import (
     INDEX,

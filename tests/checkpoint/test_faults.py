@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from surgery import formats
-from surgery.checkpoint import limits
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
+from surgery.checkpoint.files import limits
 from surgery.errors import CheckpointError
 from tests.checkpoint.editing import (
     INDEX,

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from surgery.checkpoint import convert as converting
-from surgery.checkpoint import write
 from surgery.checkpoint.cache import ensure_converted
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
+from surgery.checkpoint.files import write
 from surgery.errors import CheckpointError, SurgeryError
 from tests.checkpoint.editing import WEIGHTS, edit_tensors, load_tensors, snapshot
 

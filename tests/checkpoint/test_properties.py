@@ -13,12 +13,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from surgery import formats, resources
-from surgery.checkpoint import tiles, values
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
+from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import printable
-from surgery.checkpoint.ignore import matches
-from surgery.checkpoint.tensors import Stored
+from surgery.checkpoint.format import tiles
+from surgery.checkpoint.source import values
+from surgery.checkpoint.source.ignore import matches
 from surgery.cli import text
 from surgery.errors import CheckpointError
 from tests.checkpoint.editing import INDEX, WEIGHTS, copy_of, load_config, split_header, write_raw

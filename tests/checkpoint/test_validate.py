@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from surgery import formats
 from surgery.checkpoint.check import check
-from surgery.checkpoint.config import read_plan
-from surgery.checkpoint.validate import validate_for_load
+from surgery.checkpoint.format.config import read_plan
+from surgery.checkpoint.format.validate import validate_for_load
 from surgery.errors import CheckpointError
 from tests.checkpoint.editing import (
     INDEX,

@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub import ModelCard
 
-from surgery.checkpoint.card import is_notice, write_card
+from surgery.checkpoint.format.card import is_notice, write_card
 
 SOURCE = """\
 ---

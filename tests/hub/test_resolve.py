@@ -3,7 +3,7 @@ import json
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from surgery.checkpoint.hub import resolve
+from surgery.checkpoint.files.hub import resolve
 from surgery.errors import CheckpointError
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

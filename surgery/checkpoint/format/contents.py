@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from surgery.checkpoint import tiles
-from surgery.checkpoint.architecture import Architecture
 from surgery.checkpoint.descriptors import Layer, Plan
+from surgery.checkpoint.format import tiles
+from surgery.checkpoint.model.architecture import Architecture
 
 
 class Slot(NamedTuple):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from surgery.checkpoint import tiles
-from surgery.checkpoint.declared import Declared, Header
+from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import Findings
-from surgery.checkpoint.naming import Naming
-from surgery.checkpoint.tensors import Stored
+from surgery.checkpoint.format import tiles
+from surgery.checkpoint.source.declared import Declared, Header
+from surgery.checkpoint.source.naming import Naming
 
 NIBBLES = ("low", "high")
 SCALES = ("linear", "swizzled")

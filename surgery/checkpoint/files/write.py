@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from surgery.checkpoint import checksums, tiles
-from surgery.checkpoint.documents import write_json
-from surgery.checkpoint.tensors import INDEX, ITEM_BYTES, WEIGHTS, Stored
+from surgery.checkpoint.files.documents import write_json
+from surgery.checkpoint.files.tensors import INDEX, ITEM_BYTES, WEIGHTS, Stored
+from surgery.checkpoint.format import checksums, tiles
 
 SHARD_BYTES = 5 * 10**9
 WORKERS = 4

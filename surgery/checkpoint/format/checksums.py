@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 import xxhash
 
-from surgery.checkpoint.contents import block_of
-from surgery.checkpoint.tensors import Stored
+from surgery.checkpoint.files.tensors import Stored
+from surgery.checkpoint.format.contents import block_of
 
 TENSORS_KEY = "dit-surgery.checksums"
 IDENTITY_KEY = "dit-surgery.identity"

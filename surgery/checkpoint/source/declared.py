@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from surgery.checkpoint import limits
-from surgery.checkpoint.documents import brief, parse_json
+from surgery.checkpoint.files import limits
+from surgery.checkpoint.files.documents import brief, parse_json
+from surgery.checkpoint.files.tensors import Weights
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, UnsoundCheckpoint, fault
-from surgery.checkpoint.tensors import Weights
 
 ALGORITHMS = {"NVFP4": "nvfp4", "NVFP4_AWQ": "nvfp4", "NVFP4_SVD": "nvfp4", "FP8": "fp8"}
 SUPPORTED = f"Use a ModelOpt export in one of {', '.join(ALGORITHMS)}, or a mix of them."

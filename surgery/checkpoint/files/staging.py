@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from surgery.checkpoint import checksums
 from surgery.checkpoint.findings import printable
-from surgery.checkpoint.manifest import list_files, read_manifest
+from surgery.checkpoint.format import checksums
+from surgery.checkpoint.format.manifest import list_files, read_manifest
 from surgery.errors import SurgeryError
 
 SPARE_BYTES = 16 << 20  # for headers, configs and the model card

@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from surgery.checkpoint import tiles
-from surgery.checkpoint.architecture import Place
-from surgery.checkpoint.declared import SUPPORTED
-from surgery.checkpoint.documents import brief, parse_json
+from surgery.checkpoint.files.documents import brief, parse_json
+from surgery.checkpoint.files.tensors import FLOATS, Stored
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, fault
-from surgery.checkpoint.layout import Matrix
-from surgery.checkpoint.tensors import FLOATS, Stored
-from surgery.checkpoint.values import usable_scale
+from surgery.checkpoint.format import tiles
+from surgery.checkpoint.model.architecture import Place
+from surgery.checkpoint.source.declared import SUPPORTED
+from surgery.checkpoint.source.layout import Matrix
+from surgery.checkpoint.source.values import usable_scale
 
 NVFP4_RANGE = np.float32(6 * 448)
 RECALIBRATE = "Calibrate and export the model again."

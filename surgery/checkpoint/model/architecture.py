@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from surgery.checkpoint import limits
 from surgery.checkpoint.descriptors import Producer
-from surgery.checkpoint.documents import brief
+from surgery.checkpoint.files import limits
+from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.findings import Findings
-from surgery.checkpoint.recipe import Recipe, SiteRule, Stack, TableRule, TensorRule
+from surgery.checkpoint.model.recipe import Recipe, SiteRule, Stack, TableRule, TensorRule
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import typing
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeVar
 
-from surgery.checkpoint import limits
+from surgery.checkpoint.files import limits
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, fault
 
 Record = TypeVar("Record")

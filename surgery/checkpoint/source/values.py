@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from surgery.checkpoint import tiles
+from surgery.checkpoint.files.tensors import ITEM_BYTES, Stored
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, fault
-from surgery.checkpoint.tensors import ITEM_BYTES, Stored
+from surgery.checkpoint.format import tiles
 
 BAND_BYTES = 256 << 10
 E4M3_NAN = 0x7F

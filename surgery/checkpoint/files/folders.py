@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from surgery.checkpoint import limits, tensors
 from surgery.checkpoint.descriptors import QUANT_METHOD
-from surgery.checkpoint.documents import FETCH_LFS, LFS_POINTER, brief, open_file, read_json
+from surgery.checkpoint.files import limits, tensors
+from surgery.checkpoint.files.documents import FETCH_LFS, LFS_POINTER, brief, open_file, read_json
+from surgery.checkpoint.files.tensors import NO_PICKLES, PICKLES, Weights
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, fault
-from surgery.checkpoint.tensors import NO_PICKLES, PICKLES, Weights
 
 MODEL_INDEX = "model_index.json"
 CONFIG = "config.json"

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from surgery.checkpoint import checksums, limits
-from surgery.checkpoint.contents import block_of
 from surgery.checkpoint.descriptors import FORMAT_VERSION, QUANT_METHOD, Attention, Layer, Plan, Site
-from surgery.checkpoint.documents import SchemaError, brief, parse
+from surgery.checkpoint.files import limits
+from surgery.checkpoint.files.documents import SchemaError, brief, parse
 from surgery.checkpoint.findings import CONVERT_AGAIN, fault
+from surgery.checkpoint.format import checksums
+from surgery.checkpoint.format.contents import block_of
 
 # The first release that reads FORMAT_VERSION. Checkpoints record it for the sake of older releases.
 FIRST_READER = "0.1.0"

@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as client
 from huggingface_hub import errors
 
-from surgery.checkpoint.card import is_notice
+from surgery.checkpoint.format.card import is_notice
 from surgery.errors import CheckpointError
 
 INDEX = "model_index.json"

@@ -4,9 +4,9 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from surgery.checkpoint.documents import SchemaError, brief, parse, read_json, write_json
+from surgery.checkpoint.files.documents import SchemaError, brief, parse, read_json, write_json
+from surgery.checkpoint.files.tensors import is_plain_name
 from surgery.checkpoint.findings import CONVERT_AGAIN, fault
-from surgery.checkpoint.tensors import is_plain_name
 
 MANIFEST = "surgery.json"
 

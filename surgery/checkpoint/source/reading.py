@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from surgery.checkpoint import architecture, layout, naming, tiles, values
-from surgery.checkpoint.architecture import Architecture
-from surgery.checkpoint.declared import ALGORITHMS, Declared, Header, read_declared, read_metadata
-from surgery.checkpoint.documents import brief, read_json
+from surgery.checkpoint.files.documents import brief, read_json
+from surgery.checkpoint.files.folders import CONFIG, Transformer
+from surgery.checkpoint.files.tensors import Weights
 from surgery.checkpoint.findings import Findings, Severity, fault
-from surgery.checkpoint.folders import CONFIG, Transformer
-from surgery.checkpoint.ignore import matches
-from surgery.checkpoint.layout import Layout, Matrix
-from surgery.checkpoint.linears import MATCH_CONFIG, RECALIBRATE, Packed, Reader, Rows
-from surgery.checkpoint.naming import Naming
-from surgery.checkpoint.recipe import Recipe, built_in, load_recipe, recipe_for_class
-from surgery.checkpoint.tensors import Weights
+from surgery.checkpoint.format import tiles
+from surgery.checkpoint.model import architecture
+from surgery.checkpoint.model.architecture import Architecture
+from surgery.checkpoint.model.recipe import Recipe, built_in, load_recipe, recipe_for_class
+from surgery.checkpoint.source import layout, naming, values
+from surgery.checkpoint.source.declared import ALGORITHMS, Declared, Header, read_declared, read_metadata
+from surgery.checkpoint.source.ignore import matches
+from surgery.checkpoint.source.layout import Layout, Matrix
+from surgery.checkpoint.source.linears import MATCH_CONFIG, RECALIBRATE, Packed, Reader, Rows
+from surgery.checkpoint.source.naming import Naming
 from surgery.errors import OptionError
 
 # Ranges of quantizers that no consumer reads, and the other models of an all-in-one ComfyUI file.

@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from surgery.checkpoint import architecture, checksums, tensors, values
-from surgery.checkpoint.architecture import Architecture
-from surgery.checkpoint.config import Config, read_config
-from surgery.checkpoint.contents import contents
 from surgery.checkpoint.descriptors import Layer, Plan, Site
-from surgery.checkpoint.documents import brief, parse_json, read_json
+from surgery.checkpoint.files import tensors
+from surgery.checkpoint.files.documents import brief, parse_json, read_json
+from surgery.checkpoint.files.folders import CONFIG, TRANSFORMERS
+from surgery.checkpoint.files.tensors import FLOATS, Stored, Weights
 from surgery.checkpoint.findings import CONVERT_AGAIN, Findings, fault
-from surgery.checkpoint.folders import CONFIG, TRANSFORMERS
-from surgery.checkpoint.manifest import read_manifest
-from surgery.checkpoint.recipe import built_in
-from surgery.checkpoint.tensors import FLOATS, Stored, Weights
+from surgery.checkpoint.format import checksums
+from surgery.checkpoint.format.config import Config, read_config
+from surgery.checkpoint.format.contents import contents
+from surgery.checkpoint.format.manifest import read_manifest
+from surgery.checkpoint.model import architecture
+from surgery.checkpoint.model.architecture import Architecture
+from surgery.checkpoint.model.recipe import built_in
+from surgery.checkpoint.source import values
 
 
 def validate_for_load(quantization_config: dict[str, Any], files: Iterable[str | Path]) -> None:

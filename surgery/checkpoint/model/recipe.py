@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from surgery import resources
-from surgery.checkpoint import limits
-from surgery.checkpoint.documents import brief, parse, read_limited
+from surgery.checkpoint.files import limits
+from surgery.checkpoint.files.documents import brief, parse, read_limited
 from surgery.checkpoint.findings import UnsoundCheckpoint, fault, printable
 from surgery.errors import OptionError
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from surgery.checkpoint import limits
-from surgery.checkpoint.documents import FETCH_LFS, LFS_POINTER, brief, open_file, parse_json, read_json
+from surgery.checkpoint.files import limits
+from surgery.checkpoint.files.documents import FETCH_LFS, LFS_POINTER, brief, open_file, parse_json, read_json
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, fault
 
 ITEM_BYTES = {

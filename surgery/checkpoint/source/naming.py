@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surgery.checkpoint import architecture
-from surgery.checkpoint.architecture import Architecture, Place
+from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import fault
-from surgery.checkpoint.recipe import Recipe, built_in
-from surgery.checkpoint.tensors import Stored
+from surgery.checkpoint.model import architecture
+from surgery.checkpoint.model.architecture import Architecture, Place
+from surgery.checkpoint.model.recipe import Recipe, built_in
 
 PREFIXES = ("", "model.diffusion_model.", "diffusion_model.")
 GIVE_CONFIG = "Pass the transformer's diffusers config.json with --config."

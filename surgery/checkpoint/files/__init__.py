@@ -1,0 +1,1 @@
+"""Bytes, folders and the Hub."""

@@ -1,0 +1,1 @@
+"""The re-packed format: its config, contents, checksums and validation."""

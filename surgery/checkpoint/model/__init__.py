@@ -1,0 +1,1 @@
+"""Which tensors and sites a model has."""

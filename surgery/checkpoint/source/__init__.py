@@ -1,0 +1,1 @@
+"""Reads the layouts that other tools write."""
