@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from surgery.runtime.explain import explain
     from surgery.runtime.loading import load_pipeline, load_transformer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "KernelError",

@@ -7,7 +7,7 @@ from typing import Any
 
 from surgery.checkpoint.descriptors import Plan
 from surgery.checkpoint.files.documents import write_json
-from surgery.checkpoint.files.folders import CONFIG, MODEL_INDEX, Checkpoint, carried_files, open_checkpoint
+from surgery.checkpoint.files.folders import CONFIG, INDEX, Checkpoint, carried_files, open_checkpoint
 from surgery.checkpoint.files.hub import Resolved, resolve
 from surgery.checkpoint.files.progress import progress_bar
 from surgery.checkpoint.files.staging import check_destination, staged
@@ -15,8 +15,9 @@ from surgery.checkpoint.files.write import SHARD_BYTES, Advance, Pending, copy_f
 from surgery.checkpoint.findings import Findings, UnsoundCheckpoint, fault
 from surgery.checkpoint.format import checksums
 from surgery.checkpoint.format.card import write_card
-from surgery.checkpoint.format.config import Checksums, Config, Origin, make_config
+from surgery.checkpoint.format.config import make_config
 from surgery.checkpoint.format.manifest import write_manifest
+from surgery.checkpoint.format.records import Checksums, Config, Origin
 from surgery.checkpoint.pack import pack
 from surgery.checkpoint.plan import make_plan
 from surgery.checkpoint.report import Report, Summary, measure
@@ -76,7 +77,7 @@ class Conversion:
         files = [file for source in self.sources.values() for file in source.weights.files]
         files += [source.declared.file for source in self.sources.values() if source.declared]
         files += [part.config_file for part in self.checkpoint.transformers if part.config_file]
-        return files + self.carried + ([self.checkpoint.path / MODEL_INDEX] if self.checkpoint.index else [])
+        return files + self.carried + ([self.checkpoint.path / INDEX] if self.checkpoint.index else [])
 
     def write(
         self, out: Path, *, force: bool, shard_bytes: int, progress: bool, link: bool = False
@@ -124,8 +125,12 @@ class Conversion:
         sums = Checksums(
             descriptors="",
             identity=written.identity,
-            quick=checksums.by_block({tensor.name: checksums.sample(tensor) for tensor in integers}),
-            full=checksums.by_block({tensor.name: written.checksums[tensor.name] for tensor in integers}),
+            quick=checksums.by_block(
+                {tensor.name: checksums.sample(tensor) for tensor in integers}, plan.blocks
+            ),
+            full=checksums.by_block(
+                {tensor.name: written.checksums[tensor.name] for tensor in integers}, plan.blocks
+            ),
         )
         origin = Origin(
             layout=str(source.layout),
@@ -144,7 +149,7 @@ class Conversion:
     def _carry(self, folder: Path, link: bool, advance: Advance) -> dict[str, str]:
         """Brings the rest of a pipeline along. Returns the checksums of the weights among it."""
         if self.checkpoint.index:
-            write_json(folder / MODEL_INDEX, self.checkpoint.index)
+            write_json(folder / INDEX, self.checkpoint.index)
         sums = {}
         for path in self.carried:
             name = path.relative_to(self.checkpoint.path)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 QUANT_METHOD = "dit-surgery"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,15 @@ class Layer:
 
         codes               uint8 [N, Kp/2] (nvfp4) or [N, Kp] (fp8)
         block_scales        uint8 [N padded to 128, Kp/16], swizzled; nvfp4 only
-        weight_scale_bits   [segments]
+        weight_scale_bits   [segments], or [N] if `row_scales`
         input_scale_bits    [1]; if `calibrated`
-        alpha_bits          [segments], input scale x weight scale; if `calibrated`
+        alpha_bits          input scale x weight scale, by which loading checks both; if `calibrated`
         bias                [N], floating; if `bias`
         smoothing_bits      [K], ModelOpt's pre_quant_scale; if `smoothing`
         low_rank_down, _up  [rank, K] and [N, rank], floating, read the smoothed input; if `rank`
 
-    Merged segments have equal row counts, formats, input scales and smoothing, and no rank.
+    Merged segments have equal formats, input scales and smoothing, and no rank. Their rows follow
+    each other, or with `interleave` take turns in runs of that many, as SwiGLU's two halves do.
     """
 
     name: str
@@ -43,10 +44,12 @@ class Layer:
     segments: tuple[Segment, ...]
     bias: bool
     calibrated: bool
-    quantize_input: bool  # the gate: calibrated and not ignored
+    quantize_input: bool  # with the static scale if `calibrated`, else with one computed at run time
     uniform: bool  # all segments have one weight scale
     smoothing: bool = False
     rank: int = 0
+    row_scales: bool = False
+    interleave: int = 0
     reason: str = ""  # why the input is not quantized
 
     @property
@@ -54,22 +57,39 @@ class Layer:
         return sum(segment.rows for segment in self.segments)
 
 
+NormKind = Literal["layer_norm", "rms_norm"]
+# "gelu" is the tanh form. "attention_gelu" is attention's output and a GELU's, side by side.
+ActivationKind = Literal["gelu", "swiglu", "attention_gelu", "attention_swiglu"]
+# "silu" is AdaLN's conditioning vector: the site's one consumer turns it into the rows of `table`.
+ProducerKind = NormKind | ActivationKind | Literal["identity", "attention", "silu"]
+
+
 @dataclass(frozen=True)
 class Producer:
     """What computes a site's activation.
 
-    `table` names the folded modulation table, `[rows, width]` with 1 added to its scale rows.
-    `shift` and `scale` are the rows that a norm applies; `gate` is the row that multiplies the
-    preceding branch before it joins the residual stream.
+    A norm stands for the stock `module`, which holds its weight and bias if it is `affine`. `shift`
+    and `scale` are the modulation rows that it applies; either may be absent. `table` names the tensor
+    `[rows, width]` that is added to those rows, and has the `1 +` of the scale rows folded in. Several
+    blocks may name one table. Without a table, the norm adds the 1 itself.
     """
 
-    kind: Literal["layer_norm", "identity", "gelu", "attention", "attention_gelu", "silu"]
+    kind: ProducerKind
     eps: float | None = None
     affine: bool = False
+    module: str | None = None
     table: str | None = None
     shift: int | None = None
     scale: int | None = None
+
+
+@dataclass(frozen=True)
+class Branch:
+    """How the output `y` of a site's consumer joins the stream: `x + norm(y) * squash(row[gate])`."""
+
     gate: int | None = None
+    squash: Literal["tanh", "sigmoid"] | None = None
+    norm: Producer | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +98,8 @@ class Site:
 
     The producer quantizes once, for the `fused` consumers, with the tensor `scale`
     (`<block>.<role>_scale_bits`, a copy of their input scale). The other consumers get it
-    unquantized. A `silu` producer runs inside its consumer's GEMV and needs no copy.
+    unquantized. A `silu` producer runs inside its consumer's GEMV, and consumers that are not
+    calibrated have no scale, so those sites have no copy. A site outside the blocks has `block=""`.
     """
 
     block: str
@@ -87,6 +108,7 @@ class Site:
     consumers: tuple[str, ...]  # layers (merged ones by their merged name) and dense linears
     fused: tuple[str, ...]
     scale: str | None
+    branch: Branch | None = None  # if the one consumer ends a residual branch
     reason: str = ""  # why a consumer is not fused, or why q, k and v are not merged
 
 
@@ -100,7 +122,11 @@ class Attention:
 
 @dataclass(frozen=True)
 class Plan:
-    family: str
+    """A model without a recipe has no `family` and no sites: its packed layers stand in the stock forward."""
+
+    model_class: str
+    family: str | None
+    blocks: tuple[str, ...]  # the repeated modules that hold most of the weights, in the model's order
     layers: tuple[Layer, ...]
     sites: tuple[Site, ...]
     attention: tuple[Attention, ...]

@@ -27,7 +27,14 @@ def make_plan(source: Source) -> Plan:
     }
     sites = tuple(_site(source, activation, layers, merged, notes) for activation in model.activations)
     attention = tuple(Attention(name, tuple(amax.tolist())) for name, amax in source.amax.items())
-    return Plan(model.recipe.family, tuple(layers.values()), sites, attention)
+    return Plan(
+        model.recipe.model_class,
+        model.recipe.family,
+        tuple(model.blocks),
+        tuple(layers.values()),
+        sites,
+        attention,
+    )
 
 
 def _against_merging(source: Source, members: tuple[str, ...]) -> str:
@@ -89,7 +96,16 @@ def _site(
     reasons += [notes[name] for name in activation.consumers if name in notes]
     scale = f"{block}.{activation.role}_scale_bits" if fused and activation.producer.kind != "silu" else None
     names = tuple(layer.name for layer in fused)
-    return Site(block, activation.role, activation.producer, consumers, names, scale, "; ".join(reasons))
+    return Site(
+        block,
+        activation.role,
+        activation.producer,
+        consumers,
+        names,
+        scale,
+        activation.branch,
+        "; ".join(reasons),
+    )
 
 
 def _against_fusing(source: Source, name: str, layer: Layer | None, first: Layer | None) -> str:

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from surgery.checkpoint.descriptors import Plan
 from surgery.checkpoint.findings import Finding
-from surgery.checkpoint.format.config import Origin
+from surgery.checkpoint.format.records import Origin
+from surgery.checkpoint.model.version1 import site_change
 from surgery.checkpoint.source.layout import Layout
 
 
@@ -40,11 +41,21 @@ class Summary:
     """One transformer. A source with faults has no plan."""
 
     name: str  # its folder in a pipeline; empty for a bare transformer
-    family: str
+    family: str | None
     layout: Layout
     plan: Plan | None = None
     sizes: dict[str, int] | None = None
     origin: Origin | None = None  # of a re-packed transformer
+
+    def to_dict(self, with_plan: bool) -> dict[str, Any]:
+        entries = asdict(self)
+        if not with_plan:
+            del entries["plan"]
+        elif self.plan:
+            for site in entries["plan"]["sites"]:  # a key of release 0.1.0, which `branch` has replaced
+                change = site_change(self.family, site["block"], site["role"])
+                site["producer"]["gate"] = change.preceding_gate
+        return entries
 
 
 @dataclass(frozen=True)
@@ -58,10 +69,6 @@ class Report:
         return not any(finding.severity == "fault" for finding in self.findings)
 
     def to_dict(self, plans: bool = True) -> dict[str, Any]:
-        transformers = [asdict(summary) for summary in self.transformers]
-        if not plans:
-            transformers = [
-                {key: value for key, value in entry.items() if key != "plan"} for entry in transformers
-            ]
+        transformers = [summary.to_dict(plans) for summary in self.transformers]
         findings = [asdict(finding) for finding in self.findings]
         return {"ok": self.ok, "path": str(self.path), "findings": findings, "transformers": transformers}

@@ -5,7 +5,7 @@ from collections import Counter
 
 from surgery.checkpoint.descriptors import Layer, Plan, Site
 from surgery.checkpoint.findings import SEVERITIES, describe, printable
-from surgery.checkpoint.format.contents import block_of
+from surgery.checkpoint.model.names import block_of
 from surgery.checkpoint.report import Report, Summary
 
 SIZE_NAMES = {
@@ -66,7 +66,7 @@ def _totals(summary: Summary) -> list[str]:
     if (plan := summary.plan) is None or summary.sizes is None:
         return []
     blocks = {site.block for site in plan.sites}
-    packed = blocks & {block_of(layer.name) for layer in plan.layers}
+    packed = blocks & {block_of(layer.name, plan.blocks) for layer in plan.layers}
     linears = Counter(layer.format.upper() for layer in plan.layers for _ in layer.segments)
     merged = sum(len(layer.segments) > 1 for layer in plan.layers)
     fused, shared = (sum(len(site.fused) > least for site in plan.sites) for least in (0, 1))
@@ -108,7 +108,7 @@ def _by_block(plan: Plan) -> dict[str, list[Site]]:
 def _unfused(plan: Plan | None) -> list[str]:
     if plan is None:
         return []
-    packed = {block_of(layer.name) for layer in plan.layers}
+    packed = {block_of(layer.name, plan.blocks) for layer in plan.layers}
     causes: dict[str, list[str]] = {}
     for block, sites in _by_block(plan).items():
         if block not in packed:
@@ -122,7 +122,7 @@ def _unfused(plan: Plan | None) -> list[str]:
 
 
 def _outside(plan: Plan) -> list[str]:
-    layers = [layer for layer in plan.layers if not block_of(layer.name)]
+    layers = [layer for layer in plan.layers if not block_of(layer.name, plan.blocks)]
     return [f"  not fused  {layer.name}: {layer.reason or 'outside the blocks'}" for layer in layers]
 
 
@@ -141,7 +141,7 @@ def _sites(plan: Plan | None) -> list[str]:
 
 def _site_row(site: Site, layers: dict[str, Layer]) -> str:
     producer = site.producer
-    steps = ["gate"] * (producer.gate is not None) + [producer.kind] + ["affine"] * producer.affine
+    steps = [producer.kind] + ["affine"] * producer.affine
     steps += ["AdaLN"] * (producer.scale is not None)
     outcome = []
     if site.fused:

@@ -7,7 +7,7 @@ import torch
 
 from surgery import formats, resources
 from surgery.checkpoint.check import check
-from surgery.checkpoint.descriptors import Producer
+from surgery.checkpoint.descriptors import Branch, Producer
 from surgery.errors import OptionError
 from tests.checkpoint.editing import (
     assert_same_tensors,
@@ -40,10 +40,13 @@ def ignore(source, *patterns):
 def test_a_wan_block(converted):
     out = converted()
     first = site(out, "blocks.1", "attn1_in")
-    assert first.producer == Producer("layer_norm", 1e-6, False, "blocks.1.modulation_bits", 0, 1, None)
+    assert first.producer == Producer(
+        "layer_norm", 1e-6, False, "blocks.1.norm1", "blocks.1.modulation_bits", 0, 1
+    )
     assert first.consumers == first.fused == ("blocks.1.attn1.to_qkv",)
     assert [segment.name for segment in layers(out)[first.fused[0]].segments] == [Q, K, V]
-    assert site(out, "blocks.1", "attn2_in").producer.gate == 2
+    branches = {s.role: s.branch for s in load_plan(out).sites if s.block == "blocks.1" and s.branch}
+    assert branches == {"attn1_out": Branch(gate=2), "attn2_out": Branch(), "ffn_hidden": Branch(gate=5)}
     skipped = site(out, "blocks.0", "attn1_in")
     assert (len(skipped.consumers), skipped.fused, skipped.scale, skipped.reason) == (3, (), None, "ignored")
 

@@ -184,6 +184,6 @@ def test_swapped_experts_fail_at_load(converted):
 def test_a_newer_format_names_the_version_to_install(converted):
     config = load_config(converted())["quantization_config"]
     with pytest.raises(CheckpointError, match=r"Install dit-surgery 3\.1\.0 or later"):
-        read_plan(config | {"format_version": 2, "min_reader": "3.1.0", "novelty": True})
+        read_plan(config | {"format_version": 3, "min_reader": "3.1.0", "novelty": True})
     with pytest.raises(CheckpointError, match="format version is 99"):
         read_plan(config | {"format_version": 99})

@@ -103,16 +103,22 @@ def parse(kind: type[Record], value: object, where: str) -> Record:
     return kind(**{key: _convert(hints[key], item, f"{where}.{key}") for key, item in value.items()})
 
 
+def _member(members: tuple[Any, ...], value: object) -> Any:
+    """The member of a union that `value` should be: its record for a table, else its words or its first."""
+    if isinstance(value, dict) and (record := next(filter(dataclasses.is_dataclass, members), None)):
+        return record
+    words = [word for kind in members if typing.get_origin(kind) is Literal for word in typing.get_args(kind)]
+    return Literal[tuple(words)] if words else members[0]
+
+
 def _convert(kind: Any, value: Any, where: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return value
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return parse(kind, value, where)
-    if origin is types.UnionType:
-        if type(value) in arguments:
-            return value
-        return _convert(arguments[0], value, where)
+    if origin in (types.UnionType, typing.Union):
+        return value if type(value) in arguments else _convert(_member(arguments, value), value, where)
     if origin is Literal:
         if value in arguments:
             return value

@@ -11,7 +11,7 @@ from surgery.checkpoint.files.documents import FETCH_LFS, LFS_POINTER, brief, op
 from surgery.checkpoint.files.tensors import NO_PICKLES, PICKLES, Weights
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, fault
 
-MODEL_INDEX = "model_index.json"
+INDEX = "model_index.json"
 CONFIG = "config.json"
 TRANSFORMERS = ("transformer", "transformer_2")
 LIBRARIES = ("diffusers", "transformers")
@@ -57,7 +57,7 @@ def open_checkpoint(path: Path, config: Path | None, findings: Findings) -> Chec
     with findings.collect():
         if not os.path.exists(path):
             raise fault(path, None, "There is no such file or folder.", "Check the path.")
-        if path.is_dir() and os.path.lexists(path / MODEL_INDEX):
+        if path.is_dir() and os.path.lexists(path / INDEX):
             _open_pipeline(checkpoint, config, findings)
         else:
             checkpoint.transformers.append(_open_transformer("", path, config))
@@ -75,12 +75,12 @@ def _open_transformer(name: str, path: Path, config: Path | None) -> Transformer
             config = own
         elif path.is_dir() and any(os.path.lexists(path / part / CONFIG) for part in TRANSFORMERS):
             remedy = "Restore it, or name the transformer's own folder."
-            raise fault(path / MODEL_INDEX, None, "The file is missing.", remedy)
+            raise fault(path / INDEX, None, "The file is missing.", remedy)
     return Transformer(name, path, read_json(config) if config else None, config)
 
 
 def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findings) -> None:
-    file = checkpoint.path / MODEL_INDEX
+    file = checkpoint.path / INDEX
     checkpoint.index = index = read_json(file)
     if not isinstance(name := index.get("_class_name"), str) or not name.isidentifier():
         raise fault(file, None, f"The pipeline class {brief(name)} is not one of diffusers'.", NO_CODE)
@@ -102,9 +102,7 @@ def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findin
             elif folder.is_dir():
                 checkpoint.transformers.append(_open_transformer(name, folder, config))
             else:
-                raise fault(
-                    folder, None, f"{MODEL_INDEX} lists this folder, but it is missing.", DOWNLOAD_AGAIN
-                )
+                raise fault(folder, None, f"{INDEX} lists this folder, but it is missing.", DOWNLOAD_AGAIN)
     quantized = {
         part.name for part in checkpoint.transformers if (part.config or {}).get("quantization_config")
     }
@@ -122,9 +120,7 @@ def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
         folder = checkpoint.path / name
         if not folder.is_dir():
             remedy = f"Download it, or pass `{name}` when loading the pipeline."
-            findings.add(
-                "warning", folder, None, f"{MODEL_INDEX} lists this folder, but it is missing.", remedy
-            )
+            findings.add("warning", folder, None, f"{INDEX} lists this folder, but it is missing.", remedy)
             continue
         with findings.collect():
             found = _list_files(folder)

@@ -6,12 +6,12 @@ reads little and is verified at every load, `full` reads everything and is verif
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import xxhash
 
 from surgery.checkpoint.files.tensors import Stored
-from surgery.checkpoint.format.contents import block_of
+from surgery.checkpoint.model.names import block_of
 
 TENSORS_KEY = "dit-surgery.checksums"
 IDENTITY_KEY = "dit-surgery.identity"
@@ -30,11 +30,12 @@ def sample(tensor: Stored) -> str:
     return new(tensor.read(0, SAMPLE_BYTES if tensor.dtype == "U8" else None).data).hexdigest()
 
 
-def by_block(checksums: Mapping[str, str]) -> dict[str, str]:
-    blocks: dict[str, dict[str, str]] = {}
+def by_block(checksums: Mapping[str, str], blocks: Iterable[str]) -> dict[str, str]:
+    known = set(blocks)
+    found: dict[str, dict[str, str]] = {}
     for name, checksum in checksums.items():
-        blocks.setdefault(block_of(name) or OUTSIDE_BLOCKS, {})[name] = checksum
-    return {block: of_json(members) for block, members in blocks.items()}
+        found.setdefault(block_of(name, known) or OUTSIDE_BLOCKS, {})[name] = checksum
+    return {block: of_json(members) for block, members in found.items()}
 
 
 def is_integer(tensor: Stored) -> bool:

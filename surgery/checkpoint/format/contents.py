@@ -6,6 +6,7 @@ from typing import NamedTuple
 from surgery.checkpoint.descriptors import Layer, Plan
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.architecture import Architecture
+from surgery.checkpoint.model.names import block_of
 
 
 class Slot(NamedTuple):
@@ -43,10 +44,4 @@ def contents(plan: Plan, model: Architecture) -> dict[str, Slot]:
     slots |= {site.scale: Slot("I32", (1,)) for site in plan.sites if site.scale}
     slots |= {f"{attention.name}.qkv_scale_bits": Slot("I32", (3,)) for attention in plan.attention}
     order = {block: position for position, block in enumerate(model.blocks)}
-    return dict(sorted(slots.items(), key=lambda item: (order.get(block_of(item[0]), -1), item[0])))
-
-
-def block_of(name: str) -> str:
-    """`blocks.3` for anything in that block; the empty string outside the blocks."""
-    parts = name.split(".", 2)
-    return ".".join(parts[:2]) if len(parts) == 3 and parts[1].isdigit() else ""
+    return dict(sorted(slots.items(), key=lambda item: (order.get(block_of(item[0], order), -1), item[0])))

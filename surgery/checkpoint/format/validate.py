@@ -14,9 +14,10 @@ from surgery.checkpoint.files.folders import CONFIG, TRANSFORMERS
 from surgery.checkpoint.files.tensors import FLOATS, Stored, Weights
 from surgery.checkpoint.findings import CONVERT_AGAIN, Findings, fault
 from surgery.checkpoint.format import checksums
-from surgery.checkpoint.format.config import Config, read_config
+from surgery.checkpoint.format.config import read_config
 from surgery.checkpoint.format.contents import contents
 from surgery.checkpoint.format.manifest import read_manifest
+from surgery.checkpoint.format.records import Config
 from surgery.checkpoint.model import architecture
 from surgery.checkpoint.model.architecture import Architecture
 from surgery.checkpoint.model.recipe import built_in
@@ -38,7 +39,7 @@ def validate_for_load(quantization_config: dict[str, Any], files: Iterable[str |
 
 def validate(config: Config, weights: Weights, model_config: dict[str, Any] | None, file: Path) -> None:
     """Each stage relies on those before it, so the first that finds faults is the last."""
-    if (recipe := built_in().get(config.family)) is None:
+    if (recipe := built_in().get(config.family or "")) is None:
         raise fault(
             file, None, f"The family {brief(config.family)} is unknown.", "Install the latest dit-surgery."
         )
@@ -95,6 +96,8 @@ def _descriptor_faults(plan: Plan, model: Architecture) -> Iterable[tuple[str, s
             yield name, "The model has no such site, or it is described twice."
         elif site.producer != activation.producer:
             yield name, f"Expected {activation.producer}, found {site.producer}."
+        elif site.branch != activation.branch:
+            yield name, f"Expected {activation.branch}, found {site.branch}."
         elif site.consumers != tuple(
             dict.fromkeys(owner.get(linear, linear) for linear in activation.consumers)
         ):
@@ -181,7 +184,7 @@ def _check_identity(config: Config, weights: Weights, file: Path, findings: Find
             findings.add("fault", shard, None, cause, CONVERT_AGAIN)
     findings.raise_faults()
     samples = {name: checksums.sample(t) for name, t in weights.tensors.items() if checksums.is_integer(t)}
-    _compare_blocks(checksums.by_block(samples), sums.quick, file, findings)
+    _compare_blocks(checksums.by_block(samples, config.blocks), sums.quick, file, findings)
     folder = file.absolute().parent
     if folder.name in TRANSFORMERS and (manifest := read_manifest(folder.parent)):
         homes = [name for name, identity in manifest.transformers.items() if identity == sums.identity]
@@ -222,4 +225,4 @@ def scan(
             if checksums.is_integer(tensor):
                 found[name] = checksum.hexdigest()
     if findings.fault_count == before:
-        _compare_blocks(checksums.by_block(found), config.checksums.full, file, findings)
+        _compare_blocks(checksums.by_block(found, config.blocks), config.checksums.full, file, findings)

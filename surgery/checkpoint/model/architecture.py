@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from surgery.checkpoint.descriptors import Producer
+from surgery.checkpoint.descriptors import Branch, Producer
 from surgery.checkpoint.files import limits
 from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.findings import Findings
-from surgery.checkpoint.model.recipe import Recipe, SiteRule, Stack, TableRule, TensorRule
+from surgery.checkpoint.model.names import full_name
+from surgery.checkpoint.model.recipe import BranchRule, ProducerRule, Recipe, Stack, TableRule, TensorRule
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Activation:
     role: str
     producer: Producer
     consumers: tuple[str, ...]
+    branch: Branch | None
 
 
 @dataclass
@@ -160,12 +162,19 @@ def _add_block(model: Architecture, stack: Stack, block: str, original: str) -> 
     for role, rule in stack.sites.items():
         if model.size(rule.when):
             consumers = tuple(f"{block}.{name}" for name in rule.consumers)
-            model.activations.append(Activation(block, role, _producer(model, rule, block), consumers))
+            branch = _branch(model, rule.branch, block) if rule.branch else None
+            model.activations.append(
+                Activation(block, role, _producer(model, rule, block), consumers, branch)
+            )
 
 
-def _producer(model: Architecture, rule: SiteRule, block: str) -> Producer:
-    table = rule.table and f"{block}.{rule.table}"
+def _producer(model: Architecture, rule: ProducerRule, block: str) -> Producer:
     if not model.size(rule.identity_unless):
-        return Producer("identity", table=table, gate=rule.gate)
+        return Producer("identity")
     eps = model.settings[rule.eps] if isinstance(rule.eps, str) else rule.eps
-    return Producer(rule.kind, eps, rule.affine, table, rule.shift, rule.scale, rule.gate)
+    module, table = (name and full_name(block, name) for name in (rule.module, rule.table))
+    return Producer(rule.kind, eps, rule.affine, module, table, rule.shift, rule.scale)
+
+
+def _branch(model: Architecture, rule: BranchRule, block: str) -> Branch:
+    return Branch(rule.gate, rule.squash, _producer(model, rule.norm, block) if rule.norm else None)

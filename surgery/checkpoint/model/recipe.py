@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from surgery import resources
+from surgery.checkpoint.descriptors import ProducerKind
 from surgery.checkpoint.files import limits
 from surgery.checkpoint.files.documents import brief, parse, read_limited
 from surgery.checkpoint.findings import UnsoundCheckpoint, fault, printable
+from surgery.checkpoint.model.version1 import upgrade_recipe
 from surgery.errors import OptionError
 
 
@@ -31,18 +33,32 @@ class TableRule:
     scale_rows: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class SiteRule:
-    kind: Literal["layer_norm", "identity", "gelu", "attention", "attention_gelu", "silu"]
-    consumers: tuple[str, ...]
+@dataclass(frozen=True, kw_only=True)
+class ProducerRule:
+    """The fields of a `Producer`. Its names are relative to the block, unless they start with `/`."""
+
+    kind: ProducerKind
     eps: float | str | None = None  # a value, or the config key that holds it
     affine: bool = False
+    module: str | None = None
     table: str | None = None
     shift: int | None = None
     scale: int | None = None
-    gate: int | None = None
-    when: str = "1"
     identity_unless: str = "1"
+
+
+@dataclass(frozen=True)
+class BranchRule:
+    gate: int | None = None
+    squash: Literal["tanh", "sigmoid"] | None = None
+    norm: ProducerRule | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteRule(ProducerRule):
+    consumers: tuple[str, ...]
+    branch: BranchRule | None = None
+    when: str = "1"
 
 
 @dataclass(frozen=True)
@@ -116,6 +132,7 @@ def load_recipe(name_or_file: str | os.PathLike[str]) -> Recipe:
         family = table.get("family")
         if not isinstance(family, str) or family not in built_in():
             raise ValueError(f"family should be one of {', '.join(built_in())}, found {brief(family)}")
+        upgrade_recipe(table)
         recipe = parse(Recipe, _tables()[family] | table, "recipe")
     except UnsoundCheckpoint:
         raise
