@@ -1,8 +1,9 @@
-"""Makes tiny Wan and FLUX checkpoints with the real ModelOpt calibrator and exporter, on the CPU.
+"""Makes tiny checkpoints with the real ModelOpt calibrator and exporter, on the CPU.
 
     python -m tests.support.exports OUT [NAME ...]
 
-OUT/NAME holds what ModelOpt wrote, `fixture.json` (the spec and versions), and
+For a class of tests/support/generic.py, OUT/NAME holds only what ModelOpt wrote.
+For Wan and FLUX it also holds `fixture.json` (the spec and versions), and
 `expected.safetensors`, whose keys are, for each transformer C:
 
     C.input.<argument>         one forward call that calibration did not see
@@ -17,6 +18,7 @@ Tests reach these through the `export` fixture.
 """
 
 import argparse
+import contextlib
 import copy
 import dataclasses
 import json
@@ -24,17 +26,21 @@ import re
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import modelopt.torch.quantization as mtq
 import torch
+from diffusers.models.attention_processor import Attention
 from modelopt.torch.export import export_hf_checkpoint, unified_export_hf
 from modelopt.torch.opt.config_loader import load_config
 from modelopt.torch.quantization import tensor_quant
+from modelopt.torch.quantization.nn import QuantModuleRegistry
 from modelopt.torch.quantization.nn.modules import quant_conv
 from safetensors.torch import save_file
 
+from tests.support import generic
 from tests.support.readback import read_back, round_nvfp4
-from tests.support.tiny import bare_pipeline, build_model, flux, make_inputs, wan
+from tests.support.tiny import Spec, bare_pipeline, build_model, flux, make_inputs, wan
 
 
 def small_wan(**rest):
@@ -104,8 +110,6 @@ def calibrate(model, spec, forward_loop):
     if spec.algorithm != "max":  # the others rewrite weights, so they must not see spared layers
         config["quant_cfg"] += [{"quantizer_name": f"{name}.*", "enable": False} for name in spec.keep]
     mtq.quantize(model, config, forward_loop)
-    if not any(name.endswith("q_bmm_quantizer") for name, _ in model.named_modules()):
-        raise SystemExit("ModelOpt's diffusers plugin did not load; it needs the onnx package")
 
     # No checkpoint records the softmax and output quantizers, so no expected output may use them.
     unused = r"(softmax|bmm2_output)_quantizer$" + ("" if spec.fp8_attention else r"|_bmm_quantizer$")
@@ -168,24 +172,64 @@ def make(spec, target):
     (target / "fixture.json").write_text(json.dumps(notes, indent=1) + "\n")
 
 
+@torch.no_grad()
+def make_generic(name, target):
+    spec = generic.MODELS[name]
+    model = build_model(spec, seed=100 + generic.GENERIC.index(name))
+    calls = [generic.inputs(name, dtype=getattr(torch, spec.dtype), seed=seed) for seed in (1, 2)]
+    # The preset would take convolutions and embeddings too. NVFP4 needs whole blocks of 16 along K.
+    spared = [
+        layer
+        for layer, module in model.named_modules()
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d | torch.nn.Embedding)
+        or getattr(module, "in_features", 0) % 16
+    ]
+    preset = "nvfp4_fp8_mha" if spec.fp8_attention else "nvfp4"
+    recipe = Spec("", 0, {}, {}, [*spec.keep, *spared], preset, fp8_attention=spec.fp8_attention)
+    calibrate(model, recipe, lambda m: [m(**call) for call in calls])
+    weights = {
+        layer: round_nvfp4(module.weight.float(), module.weight_quantizer.amax.float() / (6 * 448))
+        for layer, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and module.weight_quantizer.is_enabled
+    }
+    # ModelOpt runs a dummy call to merge the scales of q, k and v. Where it has none for a class, the
+    # scales stay apart, as users have them. For Qwen-Image 2.1 it raises, so that one gets a real call.
+    real_call = mock.patch.object(
+        unified_export_hf, "generate_diffusion_dummy_forward_fn", lambda m: lambda: m(**calls[0])
+    )
+    with real_call if name == "qwen_image21" else contextlib.nullcontext():
+        export_hf_checkpoint(model, export_dir=target, export_attention_quantizers=spec.fp8_attention)
+
+    twin = generic.stock_twin(target)
+    for layer, weight in weights.items():
+        cosine = torch.cosine_similarity(twin.get_submodule(layer).weight.flatten(), weight.flatten(), 0)
+        assert cosine > 0.99, f"{layer} of {name} does not decode to the weight that was quantized"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path, metavar="OUT")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(SPECS)}")
+    known = [*SPECS, *generic.GENERIC]
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(known)}")
     parser.add_argument(
         "--unless-in", nargs="*", type=Path, default=[], metavar="FOLDER", help="skip what these have"
     )
     args = parser.parse_args()
-    if unknown := set(args.names) - set(SPECS):
+    if unknown := set(args.names) - set(known):
         parser.error(f"no such export: {', '.join(sorted(unknown))}")
+    if Attention not in QuantModuleRegistry:
+        raise SystemExit("ModelOpt's diffusers plugin did not load; it needs the onnx package")
     torch.set_num_threads(1)  # so that sums do not depend on the core count
     allow_cpu()
-    for name in args.names or SPECS:
+    for name in args.names or known:
         if any((folder / name).is_dir() for folder in (args.out, *args.unless_in)):
             continue
         args.out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=args.out.resolve()) as work:
-            make(SPECS[name], Path(work, name))
+            if name in SPECS:
+                make(SPECS[name], Path(work, name))
+            else:
+                make_generic(name, Path(work, name))
             Path(work, name).rename(args.out / name)
 
 

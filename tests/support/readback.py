@@ -10,6 +10,7 @@ import diffusers
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_map_only
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -60,9 +61,12 @@ class DecodedLinear(torch.nn.Module):
         return y
 
 
-@torch.no_grad()
-def read_back(folder, inputs, *, swizzled=False, fp8_attention=False):
-    """The model that a transformer folder decodes to, and its output for `inputs`."""
+def widen(x):
+    return x.float() if x.is_floating_point() else x
+
+
+def read_export(folder):
+    """The stock class with arbitrary weights, the export's tensors, and the file that each came from."""
     tensors, files = {}, {}
     for path in folder.glob("diffusion_pytorch_model*.safetensors"):
         shard = load_file(path)
@@ -70,14 +74,37 @@ def read_back(folder, inputs, *, swizzled=False, fp8_attention=False):
         files |= dict.fromkeys(shard, path)
     config = json.loads((folder / "config.json").read_text())
     del config["quantization_config"]
-    model = getattr(diffusers, config["_class_name"]).from_config(config).eval()
-    for name, parameter in model.named_parameters():
+    return getattr(diffusers, config["_class_name"]).from_config(config).eval(), tensors, files
+
+
+def tensors_below(name, tensors):
+    return {key.removeprefix(f"{name}."): t for key, t in tensors.items() if key.startswith(f"{name}.")}
+
+
+def decoded_model(folder):
+    """The stock class, unchanged, with the decoded weights of an export whose scales are not swizzled."""
+    model, tensors, _ = read_export(folder)
+    for name, tensor in model.state_dict().items():
+        if f"{name}_scale" in tensors:
+            own = tensors_below(name.removesuffix(".weight"), tensors)
+            assert "pre_quant_scale" not in own, f"{name} needs more than a weight"
+            tensor.copy_(decode_weight(own, *tensor.shape, swizzled=False))
+        else:
+            tensor.copy_(tensors[name])
+    return model.requires_grad_(False)
+
+
+@torch.no_grad()
+def read_back(folder, inputs, *, swizzled=False, fp8_attention=False):
+    """The model that a transformer folder decodes to, and its output for `inputs`."""
+    model, tensors, files = read_export(folder)
+    for name, tensor in model.state_dict().items():
         if f"{name}_scale" not in tensors:
-            parameter.copy_(tensors[name])
+            tensor.copy_(tensors[name])
 
     amax = [None] * 3  # of the attention module that is running
     for name, module in list(model.named_modules()):
-        own = {key.removeprefix(f"{name}."): t for key, t in tensors.items() if key.startswith(f"{name}.")}
+        own = tensors_below(name, tensors)
         if "weight_scale" in own:
             # ModelOpt does not swizzle a layer whose tensors fall into two shards.
             whole = len({files[f"{name}.{key}"] for key in own if key.startswith("weight")}) == 1
@@ -94,4 +121,4 @@ def read_back(folder, inputs, *, swizzled=False, fp8_attention=False):
         return stock(*(x if top is None else round_fp8(x, top.float() / 448) for x, top in pairs), **rest)
 
     with mock.patch.object(F, "scaled_dot_product_attention", attention):
-        return model, model(**{name: x.float() for name, x in inputs.items()}, return_dict=False)[0]
+        return model, model(**tree_map_only(torch.Tensor, widen, inputs), return_dict=False)[0]

@@ -56,7 +56,7 @@ def flux(seed, heads, double, single, guidance=True, config=None, **rest):
 
 def random_weight(name, shape, rng):
     noise = torch.randn(shape, generator=rng)
-    if name.endswith("scale_shift_table"):
+    if "scale_shift_table" in name:
         return 0.3 * noise
     if name.endswith("bias"):
         return 0.1 * noise
