@@ -8,13 +8,13 @@ from pathlib import Path
 from surgery import resources
 from surgery.checkpoint.convert import prepare
 from surgery.checkpoint.descriptors import FORMAT_VERSION
+from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.folders import open_checkpoint
 from surgery.checkpoint.files.hub import Resolved
+from surgery.checkpoint.files.manifest import read_manifest
 from surgery.checkpoint.files.staging import DestinationError, locked
 from surgery.checkpoint.files.write import SHARD_BYTES
 from surgery.checkpoint.findings import Findings, describe, printable
-from surgery.checkpoint.format import checksums
-from surgery.checkpoint.format.manifest import read_manifest
 from surgery.checkpoint.source.reading import Overrides
 
 
@@ -49,8 +49,8 @@ def ensure_converted(
         FORMAT_VERSION,
         [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats],
     ]
-    home = resources.cache_folder("converted") / checksums.of_json(request)
-    out = home / checksums.of_json(state)
+    home = resources.cache_folder("converted") / hashing.of_json(request)
+    out = home / hashing.of_json(state)
     try:
         if not _is_whole(out):
             home.mkdir(parents=True, exist_ok=True)

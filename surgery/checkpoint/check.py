@@ -1,18 +1,20 @@
 """Checks a source or a re-packed checkpoint, and reports every finding in one run."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.folders import CONFIG, Checkpoint, Transformer, carried_files, open_checkpoint
 from surgery.checkpoint.files.hub import resolve
+from surgery.checkpoint.files.manifest import MANIFEST, read_manifest
 from surgery.checkpoint.files.progress import progress_bar
 from surgery.checkpoint.files.tensors import Weights
 from surgery.checkpoint.files.write import as_bytes
 from surgery.checkpoint.findings import CONVERT_AGAIN, Finding, Findings, fault
-from surgery.checkpoint.format import checksums, validate
+from surgery.checkpoint.format import validate
 from surgery.checkpoint.format.config import read_config
-from surgery.checkpoint.format.manifest import MANIFEST, read_manifest
 from surgery.checkpoint.pack import pack
 from surgery.checkpoint.plan import make_plan
 from surgery.checkpoint.report import Report, Summary, measure
@@ -72,11 +74,11 @@ def _check_source(
     if not quick:
         with progress_bar(f"Checking {transformer.name}".strip(), _size(source.weights), progress) as advance:
             source.scan(findings, advance)
-    family = source.model.recipe.family
+    summary = Summary(transformer.name, source.model.model_class, source.model.family, source.layout)
     if findings.fault_count > before:
-        return Summary(transformer.name, family, source.layout)
+        return summary
     plan = make_plan(source)
-    return Summary(transformer.name, family, source.layout, plan, measure(pack(source, plan)))
+    return replace(summary, plan=plan, sizes=measure(pack(source, plan)))
 
 
 def _check_repacked(transformer: Transformer, findings: Findings, quick: bool, progress: bool) -> Summary:
@@ -92,9 +94,8 @@ def _check_repacked(transformer: Transformer, findings: Findings, quick: bool, p
             validate.scan(config, weights, file, findings, advance)
     evidence = f"{CONFIG} says format version {config.format_version}"
     layout = Layout("re-packed", "low", "swizzled", (evidence,))
-    return Summary(
-        transformer.name, config.family, layout, plan, measure(weights.tensors.values()), config.source
-    )
+    sizes = measure(weights.tensors.values())
+    return Summary(transformer.name, config.model_class, config.family, layout, plan, sizes, config.source)
 
 
 def _check_carried(checkpoint: Checkpoint, findings: Findings, progress: bool) -> None:
@@ -107,7 +108,7 @@ def _check_carried(checkpoint: Checkpoint, findings: Findings, progress: bool) -
             remedy = f"{CONVERT_AGAIN} If you replaced it on purpose, remove its checksum from {MANIFEST}."
             if not path.is_file():
                 raise fault(path, None, "The file is missing.", remedy)
-            content, checksum = as_bytes(path), checksums.new()
+            content, checksum = as_bytes(path), hashing.new()
             with progress_bar(f"Checking {path.parent.name}", content.nbytes, progress) as advance:
                 for _, data in content.chunks():
                     checksum.update(data.data)

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.descriptors import Plan
+from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.documents import write_json
 from surgery.checkpoint.files.folders import CONFIG, INDEX, Checkpoint, carried_files, open_checkpoint
 from surgery.checkpoint.files.hub import Resolved, resolve
+from surgery.checkpoint.files.manifest import write_manifest
 from surgery.checkpoint.files.progress import progress_bar
 from surgery.checkpoint.files.staging import check_destination, staged
 from surgery.checkpoint.files.write import SHARD_BYTES, Advance, Pending, copy_file, write_weights
@@ -16,12 +18,12 @@ from surgery.checkpoint.findings import Findings, UnsoundCheckpoint, fault
 from surgery.checkpoint.format import checksums
 from surgery.checkpoint.format.card import write_card
 from surgery.checkpoint.format.config import make_config
-from surgery.checkpoint.format.manifest import write_manifest
 from surgery.checkpoint.format.records import Checksums, Config, Origin
 from surgery.checkpoint.pack import pack
 from surgery.checkpoint.plan import make_plan
 from surgery.checkpoint.report import Report, Summary, measure
-from surgery.checkpoint.source.reading import Overrides, Source, read_source
+from surgery.checkpoint.source.reading import Overrides, read_source
+from surgery.checkpoint.source.transformer import Source
 from surgery.errors import OptionError
 
 
@@ -45,7 +47,7 @@ def convert(
     Faults raise `CheckpointError`; warnings and notes are in the report.
 
     Args:
-        recipe: `wan`, `flux` or a TOML file. By default it follows from the model.
+        recipe: a family's name or a TOML file. By default it follows from the model's class.
         force: replace an earlier output.
         config: a diffusers `config.json` for the transformer.
         nibbles: `low` or `high`, the nibble that holds the even column, instead of detecting it.
@@ -109,10 +111,8 @@ class Conversion:
         summaries = []
         for name, source in self.sources.items():
             source.report_repairs(self.findings)
-            config = configs[name]
-            summaries.append(
-                Summary(name, config.family, source.layout, config.plan(), measure(tensors[name]))
-            )
+            plan, sizes = configs[name].plan(), measure(tensors[name])
+            summaries.append(Summary(name, plan.model_class, plan.family, source.layout, plan, sizes))
         return Report(out, tuple(self.findings), tuple(summaries))
 
     def _write_transformer(
@@ -134,7 +134,7 @@ class Conversion:
         )
         origin = Origin(
             layout=str(source.layout),
-            headers=checksums.of_json({key: [t.dtype, t.shape] for key, t in source.weights.tensors.items()}),
+            headers=hashing.of_json({key: [t.dtype, t.shape] for key, t in source.weights.tensors.items()}),
             algorithm=source.declared.algorithm if source.declared else None,
             modelopt=source.declared.version or None if source.declared else None,
             repo_id=self.location.repo_id,
@@ -143,7 +143,9 @@ class Conversion:
             repaired_scales=sum(source.repaired.values()),
         )
         config = make_config(plan, source.model.settings, origin, sums)
-        write_json(folder / CONFIG, source.config | {"quantization_config": config.to_dict()})
+        # diffusers builds some old class names as newer classes, and the plan names the one that is built.
+        own = {"_class_name": plan.model_class, "quantization_config": config.to_dict()}
+        write_json(folder / CONFIG, source.config | own)
         return config
 
     def _carry(self, folder: Path, link: bool, advance: Advance) -> dict[str, str]:

@@ -13,10 +13,11 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class Segment:
-    """The rows that one source linear contributes to a layer."""
+    """The rows that one source linear contributes to a layer: all of them, unless a recipe splits it."""
 
     name: str
     rows: int
+    start: int = 0  # the first of them, in that linear
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Layer:
 
     Merged segments have equal formats, input scales and smoothing, and no rank. Their rows follow
     each other, or with `interleave` take turns in runs of that many, as SwiGLU's two halves do.
+    The bias and the per-row scales are in the same order as the codes.
     """
 
     name: str

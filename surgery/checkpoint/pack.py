@@ -1,27 +1,29 @@
 """Turns a source and its plan into the re-packed tensors. Codes are moved, never decoded."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
 
-from surgery.checkpoint.descriptors import Layer, Plan
+from surgery.checkpoint.descriptors import Layer, Plan, Segment
 from surgery.checkpoint.files.tensors import to_float32
+from surgery.checkpoint.files.values import finite_chunks
 from surgery.checkpoint.files.write import Pending
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.format.contents import contents
 from surgery.checkpoint.model.recipe import TableRule
 from surgery.checkpoint.plan import input_scale
-from surgery.checkpoint.source.linears import Packed, Rows
-from surgery.checkpoint.source.reading import Source
-from surgery.checkpoint.source.values import finite_chunks
+from surgery.checkpoint.source.linears import Rows
+from surgery.checkpoint.source.transformer import Source
 
 # A dtype, and a function that reads the data piece by piece when it is time to write.
 Data = tuple[str, Callable[[], Iterable[np.ndarray]]]
+Bands = Iterator[np.ndarray]  # a matrix, some rows at a time
 
 
 def pack(source: Source, plan: Plan) -> list[Pending]:
-    data: dict[str, Data] = {name: _floats([rows]) for name, rows in source.dense.items()}
+    data: dict[str, Data] = {name: _unchanged(rows) for name, rows in source.dense.items()}
     for name, table in source.model.tables.items():
         data[name] = "I32", partial(_folded_table, source.dense[table.source], table)
     layers = {layer.name: layer for layer in plan.layers}
@@ -32,28 +34,50 @@ def pack(source: Source, plan: Plan) -> list[Pending]:
             data[site.scale] = _bits([input_scale(source, layers[site.fused[0]])])
     for name, amax in source.amax.items():
         data[f"{name}.qkv_scale_bits"] = _bits(amax / np.float32(448))
-    slots = contents(plan, source.model)
-    return [Pending(name, data[name][0], slot.shape, data[name][1]) for name, slot in slots.items()]
+    specs = contents(plan, source.model)
+    return [Pending(name, data[name][0], spec.shape, data[name][1]) for name, spec in specs.items()]
 
 
 def _layer_data(source: Source, layer: Layer) -> dict[str, Data]:
-    linears = [source.packed[segment.name] for segment in layer.segments]
-    first = linears[0]
-    weight_scales = np.array([linear.weight_scale for linear in linears], np.float32)
+    first, weight_scales = source.packed[layer.segments[0].name], _weight_scales(source, layer)
     data: dict[str, Data] = {
-        "codes": ("U8", partial(_codes, linears, layer, source.layout.nibbles == "high")),
+        "codes": ("U8", lambda: _joined(layer, [_codes(source, layer, part) for part in layer.segments])),
         "block_scales": ("U8", partial(_block_scales, source, layer)),
         "weight_scale_bits": _bits(weight_scales),
-        "bias": _floats([source.dense[f"{segment.name}.bias"] for segment in layer.segments]),
     }
+    if layer.bias:
+        data["bias"] = _bias(source, layer)
     if first.input_scale is not None:
         data["input_scale_bits"] = _bits([first.input_scale])
         data["alpha_bits"] = _bits(first.input_scale * weight_scales)
     if first.smoothing is not None:
         data["smoothing_bits"] = _bits(first.smoothing)
     if first.low_rank:
-        data["low_rank_down"], data["low_rank_up"] = (_floats([rows]) for rows in first.low_rank)
+        data["low_rank_down"], data["low_rank_up"] = map(_unchanged, first.low_rank)
     return data
+
+
+def _joined(layer: Layer, segments: list[Bands]) -> Bands:
+    """The segments' rows in the layer's order."""
+    return _take_turns(segments, layer.interleave) if layer.interleave else itertools.chain(*segments)
+
+
+def _take_turns(segments: list[Bands], run: int) -> Bands:
+    """`run` rows of each segment in turn. The segments are equally long, and a multiple of `run`."""
+    for bands in zip(*(_in_bands_of(run * tiles.TILE_ROWS, segment) for segment in segments), strict=True):
+        width = bands[0].shape[1]
+        yield np.stack([band.reshape(-1, run, width) for band in bands], 1).reshape(-1, width)
+
+
+def _in_bands_of(count: int, bands: Bands) -> Bands:
+    """The same rows, `count` at a time, and then the rest."""
+    waiting = None
+    for band in bands:
+        rows = band if waiting is None else np.concatenate([waiting, band])
+        *ready, waiting = np.split(rows, range(count, len(rows), count))
+        yield from ready
+    if waiting is not None:
+        yield waiting
 
 
 def _bits(values: object) -> Data:
@@ -61,43 +85,50 @@ def _bits(values: object) -> Data:
     return "I32", lambda: [array]
 
 
-def _floats(parts: list[Rows]) -> Data:
-    """The parts one after another, in their own dtype if they agree on one."""
+def _unchanged(rows: Rows) -> Data:
+    return rows.tensor.dtype, partial(finite_chunks, rows.tensor, rows.rows)
+
+
+def _weight_scales(source: Source, layer: Layer) -> np.ndarray:
+    scales = [source.packed[segment.name].weight_scales(segment) for segment in layer.segments]
+    if not layer.row_scales:
+        return np.array([part[0] for part in scales], np.float32)
+    return np.concatenate(list(_joined(layer, [iter([part[:, None]]) for part in scales]))).ravel()
+
+
+def _bias(source: Source, layer: Layer) -> Data:
+    """In the segments' own dtype if they agree on one."""
+    parts = [source.dense[f"{segment.name}.bias"].of(segment) for segment in layer.segments]
     alike = len({part.tensor.dtype for part in parts}) == 1
 
-    def read() -> Iterator[np.ndarray]:
-        for part in parts:
-            for chunk in finite_chunks(part.tensor, part.rows):
-                yield chunk if alike else to_float32(chunk, part.tensor.dtype)
+    def read(part: Rows) -> Bands:
+        for chunk in finite_chunks(part.tensor, part.rows):
+            rows = chunk.reshape(-1, part.tensor.row_bytes)
+            yield rows if alike else to_float32(rows, part.tensor.dtype)
 
-    return parts[0].tensor.dtype if alike else "F32", read
+    return parts[0].tensor.dtype if alike else "F32", lambda: _joined(layer, [read(part) for part in parts])
 
 
-def _folded_table(source: Rows, rule: TableRule) -> Iterator[np.ndarray]:
+def _folded_table(source: Rows, rule: TableRule) -> Bands:
     data = np.concatenate(list(finite_chunks(source.tensor, source.rows)))
     table = to_float32(data, source.tensor.dtype).reshape(rule.rows, -1)
     table[list(rule.scale_rows)] += 1
     yield table
 
 
-def _codes(linears: list[Packed], layer: Layer, high_first: bool) -> Iterator[np.ndarray]:
+def _codes(source: Source, layer: Layer, segment: Segment) -> Bands:
+    codes, columns = source.packed[segment.name].codes.of(segment), layer.in_features
     per_byte = 2 if layer.format == "nvfp4" else 1
-    width, padded = layer.in_features // per_byte, tiles.padded_width(layer.in_features) // per_byte
-    for linear in linears:
-        for chunk in finite_chunks(linear.codes.tensor, linear.codes.rows):
-            rows = chunk.reshape(-1, linear.codes.tensor.row_bytes)[:, :width]
-            rows = tiles.swap_nibbles(rows) if high_first and per_byte == 2 else rows
-            yield tiles.pad(rows, len(rows), padded)
+    for chunk in finite_chunks(codes.tensor, codes.rows):
+        rows = chunk.reshape(-1, codes.tensor.row_bytes)[:, : -(-columns // per_byte)]
+        if per_byte == 2 and source.layout.nibbles == "high":
+            rows = tiles.swap_nibbles(rows)
+        if columns % per_byte:
+            rows[:, -1] &= 0x0F  # the last byte's other half is padding
+        yield tiles.pad(rows, len(rows), tiles.padded_width(columns) // per_byte)
 
 
-def _block_scales(source: Source, layer: Layer) -> Iterator[np.ndarray]:
-    """Tiles span segments, so rows that do not fill a tile wait for the next ones."""
-    waiting = np.empty((0, layer.in_features // tiles.BLOCK), np.uint8)
-    for segment in layer.segments:
-        for band in source.block_scales(segment.name):
-            rows = np.concatenate([waiting, band])
-            ready, waiting = np.split(rows, [len(rows) - len(rows) % tiles.TILE_ROWS])
-            if len(ready):
-                yield tiles.swizzle(ready)
-    if len(waiting):
-        yield tiles.swizzle(waiting)
+def _block_scales(source: Source, layer: Layer) -> Bands:
+    """Tiles span segments, so the rows are regrouped into whole tiles."""
+    rows = _joined(layer, [source.block_scales(segment) for segment in layer.segments])
+    return map(tiles.swizzle, _in_bands_of(4 * tiles.TILE_ROWS, rows))

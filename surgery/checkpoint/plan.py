@@ -2,51 +2,54 @@
 
 import numpy as np
 
-from surgery.checkpoint.descriptors import Attention, Layer, Plan, Segment, Site
-from surgery.checkpoint.model.architecture import Activation
-from surgery.checkpoint.source.reading import Source
+from surgery.checkpoint.descriptors import Attention, Layer, Plan, Site
+from surgery.checkpoint.format.contents import site_scale
+from surgery.checkpoint.model.architecture import Merge, UnplannedSite
+from surgery.checkpoint.model.names import block_of
+from surgery.checkpoint.source.transformer import Source
 
 
 def make_plan(source: Source) -> Plan:
     model = source.model
-    obstacles = {name: _against_merging(source, members) for name, members in model.merges.items()}
-    merged = {
-        member: name for name, members in model.merges.items() if not obstacles[name] for member in members
-    }
+    merged: dict[str, dict[str, Merge]] = {}  # the layers that take a linear's rows
+    notes: dict[str, str] = {}  # an obstacle is reported at the site that the would-be members read
+    for name, merge in model.merges.items():
+        if not (obstacle := _against_merging(source, merge)):
+            for linear in merge.linears:
+                merged.setdefault(linear, {})[name] = merge
+        elif any(linear in source.packed for linear in merge.linears):
+            members = ", ".join(linear.rpartition(".")[2] for linear in merge.linears)
+            outcome = "are not merged" if len(merge.linears) > 1 else "is not rearranged"
+            notes[merge.linears[0]] = f"{members} {outcome}: {obstacle}"
+    order = {block: position for position, block in enumerate(model.blocks)}
     layers: dict[str, Layer] = {}
-    for linear in source.packed:
-        name = merged.get(linear, linear)
-        layers[name] = _layer(source, name, model.merges[name] if linear in merged else (linear,))
-    # An obstacle is reported at the site that the would-be members read.
-    notes = {
-        members[
-            0
-        ]: f"{', '.join(member.rpartition('.')[2] for member in members)} are not merged: {obstacles[name]}"
-        for name, members in model.merges.items()
-        if obstacles[name] and any(member in source.packed for member in members)
-    }
-    sites = tuple(_site(source, activation, layers, merged, notes) for activation in model.activations)
-    attention = tuple(Attention(name, tuple(amax.tolist())) for name, amax in source.amax.items())
+    for linear in sorted(source.packed, key=lambda name: order.get(block_of(name, order), -1)):
+        for name, merge in merged.get(linear, {linear: model.alone(linear)}).items():
+            layers[name] = _layer(source, name, merge)
+    consumers = model.consumers(layers.values())
+    sites = tuple(
+        _site(source, site, consumers[site.block, site.role], layers, notes) for site in model.sites
+    )
+    modules = sorted(source.amax, key=lambda name: (order.get(block_of(name, order), -1), name))
+    attention = tuple(Attention(name, tuple(source.amax[name].tolist())) for name in modules)
     return Plan(
-        model.recipe.model_class,
-        model.recipe.family,
-        tuple(model.blocks),
-        tuple(layers.values()),
-        sites,
-        attention,
+        model.model_class, model.family, tuple(model.blocks), tuple(layers.values()), sites, attention
     )
 
 
-def _against_merging(source: Source, members: tuple[str, ...]) -> str:
+def _against_merging(source: Source, merge: Merge) -> str:
+    members = merge.linears
     if not all(name in source.packed for name in members):
         return "only some are quantized"
     linears = [source.packed[name] for name in members]
     if len({name in source.ignored for name in members}) > 1:
         return "only some are ignored"
+    if len({source.model.keeps_bias(name) for name in members}) > 1:
+        return "only some have a bias"
     if len({linear.format for linear in linears}) > 1:
         return "their formats differ"
     if any(linear.low_rank for linear in linears):
-        return "they have low-rank branches"
+        return "they have low-rank branches" if len(members) > 1 else "it has a low-rank branch"
     if len({None if linear.smoothing is None else linear.smoothing.tobytes() for linear in linears}) > 1:
         return "their pre_quant_scale differs"
     if len({linear.input_scale for linear in linears}) > 1:
@@ -54,57 +57,57 @@ def _against_merging(source: Source, members: tuple[str, ...]) -> str:
     return ""
 
 
-def _layer(source: Source, name: str, members: tuple[str, ...]) -> Layer:
-    first = source.packed[members[0]]
+def _layer(source: Source, name: str, merge: Merge) -> Layer:
+    member = merge.linears[0]
+    first = source.packed[member]
     calibrated = first.input_scale is not None
-    reason = "ignored" if members[0] in source.ignored else "" if calibrated else "no calibrated input_scale"
+    reason = "ignored" if member in source.ignored else "" if calibrated else "no calibrated input_scale"
+    scales = [source.packed[segment.name].weight_scales(segment) for segment in merge.segments]
     return Layer(
         name=name,
         format=first.format,
-        in_features=source.model.linears[members[0]][1],
-        segments=tuple(Segment(member, source.model.linears[member][0]) for member in members),
-        bias=f"{name}.bias" not in source.model.folded,
+        in_features=source.model.linears[member][1],
+        segments=merge.segments,
+        bias=source.model.keeps_bias(member),
         calibrated=calibrated,
         quantize_input=not reason,
-        uniform=len({source.packed[member].weight_scale for member in members}) == 1,
+        uniform=all((part == scales[0][0]).all() for part in scales),
         smoothing=first.smoothing is not None,
         rank=first.low_rank[0].shape[0] if first.low_rank else 0,
+        row_scales=any(source.packed[linear].weight_scale.size > 1 for linear in merge.linears),
+        interleave=merge.interleave,
         reason=reason,
     )
 
 
 def _site(
     source: Source,
-    activation: Activation,
+    site: UnplannedSite,
+    consumers: tuple[str, ...],
     layers: dict[str, Layer],
-    merged: dict[str, str],
     notes: dict[str, str],
 ) -> Site:
-    block = activation.block
-    consumers = tuple(dict.fromkeys(merged.get(name, name) for name in activation.consumers))
     fused: list[Layer] = []
     refused: dict[str, list[str]] = {}
     for name in consumers:
         if reason := _against_fusing(source, name, layers.get(name), fused[0] if fused else None):
-            refused.setdefault(reason, []).append(name.removeprefix(f"{block}."))
+            refused.setdefault(reason, []).append(name.removeprefix(f"{site.block}."))
         else:
             fused.append(layers[name])
     reasons = [
         reason if len(names) == len(consumers) else f"{', '.join(names)}: {reason}"
         for reason, names in refused.items()
     ]
-    reasons += [notes[name] for name in activation.consumers if name in notes]
-    scale = f"{block}.{activation.role}_scale_bits" if fused and activation.producer.kind != "silu" else None
-    names = tuple(layer.name for layer in fused)
+    reasons += [notes[name] for name in site.linears if name in notes]
     return Site(
-        block,
-        activation.role,
-        activation.producer,
-        consumers,
-        names,
-        scale,
-        activation.branch,
-        "; ".join(reasons),
+        block=site.block,
+        role=site.role,
+        producer=site.producer,
+        consumers=consumers,
+        fused=tuple(layer.name for layer in fused),
+        scale=site_scale(site.block, site.role, site.producer, fused),
+        branch=site.branch,
+        reason="; ".join(reasons),
     )
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from surgery.checkpoint.descriptors import Plan
 from surgery.checkpoint.findings import Finding
@@ -41,14 +41,19 @@ class Summary:
     """One transformer. A source with faults has no plan."""
 
     name: str  # its folder in a pipeline; empty for a bare transformer
-    family: str | None
+    model_class: str
+    family: str | None  # None if the class has no recipe
     layout: Layout
     plan: Plan | None = None
     sizes: dict[str, int] | None = None
     origin: Origin | None = None  # of a re-packed transformer
 
+    @property
+    def level(self) -> Literal["fused", "generic"]:
+        return "fused" if self.family else "generic"
+
     def to_dict(self, with_plan: bool) -> dict[str, Any]:
-        entries = asdict(self)
+        entries = asdict(self) | {"level": self.level}
         if not with_plan:
             del entries["plan"]
         elif self.plan:

@@ -14,6 +14,10 @@ SIZE_NAMES = {
     "folded": "folded",
     "unquantized": "unquantized",
 }
+LEVELS = {
+    "fused": "{0.model_class} has the {0.family} recipe",
+    "generic": "no recipe, so the packed linears run inside the stock forward",
+}
 
 
 def checked(report: Report) -> str:
@@ -25,7 +29,7 @@ def checked(report: Report) -> str:
 
 
 def inspected(report: Report) -> str:
-    parts = [_heading(summary) + _totals(summary) + _sites(summary.plan) for summary in report.transformers]
+    parts = [_heading(summary) + _totals(summary) + _tables(summary.plan) for summary in report.transformers]
     return _join(*parts, describe(report.findings))
 
 
@@ -49,7 +53,8 @@ def _bytes(size: int) -> str:
 
 def _heading(summary: Summary) -> list[str]:
     lines = [
-        f"{summary.name or 'transformer'} ({summary.family})",
+        f"{summary.name or 'transformer'} ({summary.family or summary.model_class})",
+        f"  level      {summary.level}: {LEVELS[summary.level].format(summary)}",
         f"  layout     {summary.layout}",
         f"  evidence   {'; '.join(summary.layout.evidence)}",
     ]
@@ -65,19 +70,22 @@ def _heading(summary: Summary) -> list[str]:
 def _totals(summary: Summary) -> list[str]:
     if (plan := summary.plan) is None or summary.sizes is None:
         return []
-    blocks = {site.block for site in plan.sites}
+    blocks = set(plan.blocks)
     packed = blocks & {block_of(layer.name, plan.blocks) for layer in plan.layers}
-    linears = Counter(layer.format.upper() for layer in plan.layers for _ in layer.segments)
+    linears = Counter(
+        {part.name: layer.format.upper() for layer in plan.layers for part in layer.segments}.values()
+    )
     merged = sum(len(layer.segments) > 1 for layer in plan.layers)
     fused, shared = (sum(len(site.fused) > least for site in plan.sites) for least in (0, 1))
     formats = ", ".join(f"{count} {name}" for name, count in linears.items()) or "none packed"
     sizes = ", ".join(f"{SIZE_NAMES[kind]} {_bytes(size)}" for kind, size in summary.sizes.items())
     attention = f"static E4M3 scales for {_count(len(plan.attention), 'module')}" if plan.attention else ""
+    sites = f"{fused} of {len(plan.sites)} fused with quantization; {shared} shared"
     return [
         f"  size       {_bytes(sum(summary.sizes.values()))}: {sizes}",
         f"  blocks     {len(packed)} quantized, {len(blocks - packed)} unquantized",
         f"  linears    {formats}; {_count(merged, 'merged group')}",
-        f"  sites      {fused} of {len(plan.sites)} fused with quantization; {shared} shared",
+        f"  sites      {sites if plan.family else 'none without a recipe'}",
         f"  attention  {attention or 'no static scales'}",
     ]
 
@@ -85,10 +93,13 @@ def _totals(summary: Summary) -> list[str]:
 def _spans(blocks: list[str]) -> str:
     """Such as `blocks.0-2, 37-39`."""
     stacks: dict[str, list[int]] = {}
-    for block in blocks:
-        stack, _, index = block.partition(".")
-        stacks.setdefault(stack, []).append(int(index))
     parts = []
+    for block in blocks:
+        stack, _, index = block.rpartition(".")
+        if index.isdecimal():
+            stacks.setdefault(stack, []).append(int(index))
+        else:
+            parts.append(block or "outside the blocks")
     for stack, indices in stacks.items():
         groups = itertools.groupby(enumerate(indices), key=lambda pair: pair[1] - pair[0])
         runs = [[index for _, index in group] for _, group in groups]
@@ -108,6 +119,8 @@ def _by_block(plan: Plan) -> dict[str, list[Site]]:
 def _unfused(plan: Plan | None) -> list[str]:
     if plan is None:
         return []
+    if plan.family is None:
+        return [f"  unquantized input  {layer.name}: {layer.reason}" for layer in plan.layers if layer.reason]
     packed = {block_of(layer.name, plan.blocks) for layer in plan.layers}
     causes: dict[str, list[str]] = {}
     for block, sites in _by_block(plan).items():
@@ -122,21 +135,35 @@ def _unfused(plan: Plan | None) -> list[str]:
 
 
 def _outside(plan: Plan) -> list[str]:
-    layers = [layer for layer in plan.layers if not block_of(layer.name, plan.blocks)]
+    read = {name for site in plan.sites for name in site.consumers}
+    layers = [layer for layer in plan.layers if layer.name not in read]
     return [f"  not fused  {layer.name}: {layer.reason or 'outside the blocks'}" for layer in layers]
 
 
-def _sites(plan: Plan | None) -> list[str]:
+def _tables(plan: Plan | None) -> list[str]:
+    """Each block's sites, or its layers if there is no recipe. Blocks that read alike share a table."""
     if plan is None:
         return []
     layers = {layer.name: layer for layer in plan.layers}
+    rows: dict[str, list[str]] = {}
+    for site in plan.sites:
+        rows.setdefault(site.block, []).append(_site_row(site, layers))
+    for layer in plan.layers if plan.family is None else ():
+        block = block_of(layer.name, plan.blocks)
+        rows.setdefault(block, []).append(_layer_row(layer, block))
     tables: dict[tuple[str, ...], list[str]] = {}
-    for block, sites in _by_block(plan).items():
-        tables.setdefault(tuple(_site_row(site, layers) for site in sites), []).append(block)
-    lines = _outside(plan)
-    for rows, blocks in tables.items():
-        lines += ["", f"  {_spans(blocks)}", *rows]
+    for block, table in rows.items():
+        tables.setdefault(tuple(table), []).append(block)
+    lines = _outside(plan) if plan.family else []
+    for alike, blocks in tables.items():
+        lines += ["", f"  {_spans(blocks)}", *alike]
     return lines
+
+
+def _layer_row(layer: Layer, block: str) -> str:
+    shape = f"{layer.out_features} x {layer.in_features}"
+    note = f", unquantized input: {layer.reason}" if layer.reason else ""
+    return f"    {layer.name.removeprefix(f'{block}.'):<46} {shape:<15} {layer.format.upper()}{note}"
 
 
 def _site_row(site: Site, layers: dict[str, Layer]) -> str:

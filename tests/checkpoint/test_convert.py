@@ -13,9 +13,9 @@ from surgery import formats
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
 from surgery.checkpoint.files import tensors
-from surgery.checkpoint.model import architecture
+from surgery.checkpoint.model.from_recipe import describe_recipe
 from surgery.checkpoint.model.recipe import load_recipe
-from surgery.checkpoint.source import values
+from surgery.checkpoint.source import block_scales
 from surgery.errors import CheckpointError
 from tests.checkpoint.editing import (
     INDEX,
@@ -153,7 +153,7 @@ def test_the_same_input_gives_the_same_bytes(editable, converted):
 def test_neither_chunks_nor_shards_change_the_tensors(converted, monkeypatch, name):
     whole = converted(name)
     monkeypatch.setattr(tensors, "CHUNK_BYTES", 3000)
-    monkeypatch.setattr(values, "BAND_BYTES", 1)
+    monkeypatch.setattr(block_scales, "BAND_BYTES", 1)
     pieces = converted(name, shard_bytes=200_000)
     assert len(shards(pieces)) > 3 and check(pieces).findings == ()
     assert_same_tensors(load_tensors(whole), load_tensors(pieces))
@@ -197,12 +197,12 @@ def test_recipes_describe_diffusers_models(family, config):
     recipe = load_recipe(family)
     with torch.device("meta"):
         stock = getattr(diffusers, recipe.model_class)(**config)
-    model = architecture.build(recipe, architecture.read_settings(recipe, config, "config.json"))
+    model = describe_recipe(recipe, config, "config.json")
     assert model.shapes() == {name: tuple(tensor.shape) for name, tensor in stock.state_dict().items()}
     assert set(model.linears) == {n for n, m in stock.named_modules() if isinstance(m, torch.nn.Linear)}
     assert {key for key in stock.config if key[0] != "_"} == {*model.settings, *recipe.unused}
     in_blocks = [name for name in model.linears if "blocks." in name]
-    assert sorted(name for site in model.activations for name in site.consumers) == sorted(in_blocks)
+    assert sorted(name for site in model.sites for name in site.linears) == sorted(in_blocks)
 
 
 def test_converting_loads_neither_torch_nor_diffusers(export, tmp_path):

@@ -18,7 +18,7 @@ from surgery.checkpoint.convert import convert
 from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import printable
 from surgery.checkpoint.format import tiles
-from surgery.checkpoint.source import values
+from surgery.checkpoint.source import block_scales
 from surgery.checkpoint.source.ignore import matches
 from surgery.cli import text
 from surgery.errors import CheckpointError
@@ -70,11 +70,13 @@ def test_packing_round_trips_in_both_nibble_orders(rows, pairs, seed):
 @seeded
 @given(st.integers(0, 399), st.integers(1, 400), st.integers(1, 9), st.booleans())
 def test_any_rows_of_block_scales_read_back(tmp_path, monkeypatch, start, count, blocks, swizzled):
-    monkeypatch.setattr(values, "BAND_BYTES", 1)
+    monkeypatch.setattr(block_scales, "BAND_BYTES", 1)
     scales, rows = random_bytes(400, blocks, start, below=127), range(400)[start : start + count]
     stored = tiles.swizzle(scales) if swizzled else scales
     (path := tmp_path / "scales").write_bytes(stored.tobytes())
-    bands = values.block_scale_bands(Stored(path, "", "U8", stored.shape, 0), swizzled, rows, blocks, False)
+    bands = block_scales.block_scale_bands(
+        Stored(path, "", "U8", stored.shape, 0), swizzled, rows, blocks, False
+    )
     assert np.array_equal(np.concatenate([band for band, _ in bands]), scales[rows.start : rows.stop])
 
 
@@ -224,7 +226,8 @@ def test_mutated_descriptors_never_pass(converted, tmp_path):
     config = load_config(out)
     original = config["quantization_config"]
     descriptors = {
-        key: original[key] for key in ("family", "architecture", "groups", "attention", "checksums")
+        key: original[key]
+        for key in ("model_class", "family", "architecture", "blocks", "groups", "attention", "checksums")
     }
     rest = {key: value for key, value in original.items() if key not in descriptors}
     expected = check(out).transformers[0].plan

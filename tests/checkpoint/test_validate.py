@@ -135,7 +135,7 @@ def test_edited_tensors_fail_at_load(converted, edit, words):
         (lambda g: g["sites"][0].update(reason="because"), "descriptors were edited"),
         (lambda g: g["sites"].pop(), "has no descriptor"),
         (lambda g: g["layers"][0].update(quantize_input=False), "needs unquantized input"),
-        (lambda g: g["layers"][0].update(calibrated=False), "has no input scale"),
+        (lambda g: g["layers"][0].update(calibrated=False), "Its scale should be None"),
         (lambda g: g["layers"][0].update(uniform=False), "uniform"),
         (lambda g: g["layers"][0].update(format="fp8"), "Expected U8"),
         (lambda g: g["layers"][0]["segments"].reverse(), "cannot be made of"),

@@ -1,7 +1,8 @@
 import pytest
 from huggingface_hub import ModelCard
 
-from surgery.checkpoint.format.card import is_notice, write_card
+from surgery.checkpoint.files.notices import is_notice
+from surgery.checkpoint.format.card import write_card
 
 SOURCE = """\
 ---

@@ -7,24 +7,30 @@ from typing import Any
 
 from surgery.checkpoint.descriptors import QUANT_METHOD
 from surgery.checkpoint.files import limits, tensors
+from surgery.checkpoint.files.components import (
+    TRANSFORMERS,
+    convertible_components,
+    is_stock_library,
+    listed_components,
+)
 from surgery.checkpoint.files.documents import FETCH_LFS, LFS_POINTER, brief, open_file, read_json
 from surgery.checkpoint.files.tensors import NO_PICKLES, PICKLES, Weights
-from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, fault
+from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, UnsoundCheckpoint, fault
 
 INDEX = "model_index.json"
 CONFIG = "config.json"
-TRANSFORMERS = ("transformer", "transformer_2")
-LIBRARIES = ("diffusers", "transformers")
-NO_CODE = "Code that comes with a checkpoint is never run; use a stock diffusers pipeline."
+NO_CODE = "Code that comes with a checkpoint is never run; use a stock diffusers class."
 
 
 @dataclass(frozen=True)
 class Transformer:
+    """A model to convert, or one that has been. A ControlNet counts as a transformer."""
+
     name: str  # its folder in a pipeline; empty for a bare transformer
     path: Path  # a folder or a file
     config: dict[str, Any] | None
     config_file: Path | None
-    beside_quantized: bool = False  # another expert is quantized, so this one need not be
+    beside_quantized: bool = False  # another model of the pipeline is quantized, so this one need not be
 
     @property
     def repacked(self) -> bool:
@@ -69,7 +75,7 @@ def _open_transformer(name: str, path: Path, config: Path | None) -> Transformer
         raise fault(path, None, "This is a pickle file.", NO_PICKLES)
     if config is not None:
         config = config / CONFIG if config.is_dir() else config
-    elif path.is_dir() or path.name in (tensors.WEIGHTS, tensors.INDEX):
+    elif path.is_dir() or path.name in (tensors.WEIGHTS, tensors.SHARD_INDEX):
         own = (path if path.is_dir() else path.parent) / CONFIG
         if os.path.lexists(own):
             config = own
@@ -85,22 +91,28 @@ def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findin
     if not isinstance(name := index.get("_class_name"), str) or not name.isidentifier():
         raise fault(file, None, f"The pipeline class {brief(name)} is not one of diffusers'.", NO_CODE)
     before = findings.fault_count
-    for name, entry in index.items():
-        if name.startswith("_") or not isinstance(entry, list) or entry == [None, None]:
-            continue
+    convertible = convertible_components(index)
+    main = [name for name in convertible if name in TRANSFORMERS] or convertible
+    # The others join in if they are quantized, or, in a pipeline that is re-packed, if they are too.
+    repacked = any(_quant_method(checkpoint.path, name) == QUANT_METHOD for name in main)
+    methods = (QUANT_METHOD,) if repacked else (QUANT_METHOD, "modelopt")
+    others = [name for name in convertible if _quant_method(checkpoint.path, name).startswith(methods)]
+    for name, entry in listed_components(index).items():
         with findings.collect():
             if not (name.isidentifier() and tensors.is_plain_name(name)):
                 cause = f"The component {brief(name)} is not a folder of the pipeline."
                 raise fault(file, None, cause, "Get the checkpoint from a source that you trust.")
-            if len(entry) != 2 or entry[0] not in LIBRARIES or not str(entry[1]).isidentifier():
+            if len(entry) != 2 or not is_stock_library(entry[0]) or not str(entry[1]).isidentifier():
                 raise fault(file, None, f"`{name}` is {brief(entry)}, not a stock class.", NO_CODE)
             folder = checkpoint.path / name
             if os.path.lexists(folder / f"{entry[0]}.py"):
                 raise fault(folder / f"{entry[0]}.py", None, "diffusers would import this file.", NO_CODE)
-            if name not in TRANSFORMERS:
+            if name not in (*main, *others):
                 checkpoint.components.append(name)
             elif folder.is_dir():
-                checkpoint.transformers.append(_open_transformer(name, folder, config))
+                checkpoint.transformers.append(
+                    _open_transformer(name, folder, config if name in main else None)
+                )
             else:
                 raise fault(folder, None, f"{INDEX} lists this folder, but it is missing.", DOWNLOAD_AGAIN)
     quantized = {
@@ -110,7 +122,19 @@ def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findin
         replace(part, beside_quantized=bool(quantized - {part.name})) for part in checkpoint.transformers
     ]
     if not checkpoint.transformers and findings.fault_count == before:
-        raise fault(file, None, "The pipeline has no transformer.", "Give a Wan 2.x or FLUX.1 pipeline.")
+        cause = f"The pipeline has no transformer or ControlNet, only {brief(checkpoint.components)}."
+        raise fault(file, None, cause, "Give a pipeline that has one; a UNet cannot be converted.")
+
+
+def _quant_method(pipeline: Path, component: str) -> str:
+    """What a component's config says, if it has one that can be read."""
+    if not tensors.is_plain_name(component):
+        return ""
+    try:
+        entries = read_json(pipeline / component / CONFIG).get("quantization_config")
+    except UnsoundCheckpoint:
+        return ""
+    return str(entries.get("quant_method", "modelopt")) if entries and isinstance(entries, dict) else ""
 
 
 def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
@@ -122,6 +146,9 @@ def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
             remedy = f"Download it, or pass `{name}` when loading the pipeline."
             findings.add("warning", folder, None, f"{INDEX} lists this folder, but it is missing.", remedy)
             continue
+        if _quant_method(checkpoint.path, name).startswith("modelopt"):
+            cause = "ModelOpt quantized this component, and it is carried over without being re-packed."
+            findings.add("warning", folder, None, cause, f"Pass an unquantized `{name}` when loading.")
         with findings.collect():
             found = _list_files(folder)
             pickles = [path for path in found if path.suffix in PICKLES]

@@ -12,14 +12,17 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub as client
 from huggingface_hub import errors
 
-from surgery.checkpoint.format.card import is_notice
+from surgery.checkpoint.files.components import convertible_components, listed_components
+from surgery.checkpoint.files.folders import CONFIG, INDEX
+from surgery.checkpoint.files.notices import is_notice
+from surgery.checkpoint.files.tensors import PICKLES
 from surgery.errors import CheckpointError
 
-INDEX = "model_index.json"
 MAX_INDEX_BYTES = 1 << 20
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>.*))?", re.ASCII)
 SNAPSHOT = re.compile(
@@ -27,7 +30,6 @@ SNAPSHOT = re.compile(
 )
 # Such as `model.fp16.safetensors` or `model.safetensors.index.fp16.json`: a second copy of the weights.
 VARIANT = re.compile(r".*\.(\w+(-\d+-of-\d+)?\.safetensors|safetensors\.index\.\w+\.json)")
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 COMPONENT_FILES = (".safetensors", ".json", ".txt", ".model", ".jinja")
 
 
@@ -144,8 +146,10 @@ def _choose(
     """What to open, and the files that takes."""
     if target / INDEX in repo.files:
         needed = [name for name in repo.children(target) if name.suffix == ".json"]
-        for component in _components(repo, target / INDEX):
-            if component not in without and (component.startswith("transformer") or not transformers_only):
+        # These names only select among the repository's own files; the check judges them.
+        index = _read_index(repo, target / INDEX)
+        for component in convertible_components(index) if transformers_only else listed_components(index):
+            if component not in without:
                 needed += _component_files(repo, target / component)
         return target, needed
 
@@ -170,10 +174,10 @@ def _choose(
         raise CheckpointError(
             f"{str(repo.id / target)!r} is not a safetensors file, and no other kind is read."
         )
-    return target, [target, *(name for name in repo.children(target.parent) if name.name == "config.json")]
+    return target, [target, *(name for name in repo.children(target.parent) if name.name == CONFIG)]
 
 
-def _components(repo: _Repo, index: PurePosixPath) -> list[str]:
+def _read_index(repo: _Repo, index: PurePosixPath) -> dict[str, Any]:
     path = repo.fetch([index]) / index
     try:
         if path.stat().st_size > MAX_INDEX_BYTES:
@@ -183,8 +187,7 @@ def _components(repo: _Repo, index: PurePosixPath) -> list[str]:
             raise ValueError("it is not a JSON object")
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{str(repo.id / index)!r} cannot be read: {error}.") from None
-    # These names only select among the repository's own files; the check judges them.
-    return [name for name, entry in entries.items() if isinstance(entry, list) and all(entry)]
+    return entries
 
 
 def _component_files(repo: _Repo, folder: PurePosixPath) -> list[PurePosixPath]:

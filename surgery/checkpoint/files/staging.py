@@ -5,16 +5,18 @@ holder dies, and ends in a rename. Whoever next holds the lock clears what a kil
 """
 
 import errno
-import fcntl
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
+
+from surgery.checkpoint.files import hashing
+from surgery.checkpoint.files.manifest import list_files, read_manifest
 from surgery.checkpoint.findings import printable
-from surgery.checkpoint.format import checksums
-from surgery.checkpoint.format.manifest import list_files, read_manifest
 from surgery.errors import SurgeryError
 
 SPARE_BYTES = 16 << 20  # for headers, configs and the model card
@@ -58,20 +60,17 @@ def check_destination(out: str | Path, sources: Iterable[str | Path] = (), force
 @contextmanager
 def locked(path: Path, wait: bool) -> Iterator[None]:
     """Holds the lock file `path`, and removes it afterwards. Raises `BlockingIOError` if it is taken."""
-    while True:
-        with path.open("ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            try:
-                current = os.path.samestat(os.fstat(file.fileno()), path.stat())
-            except FileNotFoundError:
-                current = False
-            if not current:  # its last holder removed it between our open and our lock
-                continue
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-            return
+    try:
+        held = filelock.FileLock(path).acquire(blocking=wait)
+    except filelock.Timeout:
+        raise BlockingIOError(errno.EAGAIN, "The lock is taken", str(path)) from None
+    with held:
+        try:
+            yield
+        finally:
+            # A waiter notices that its file is gone, and makes another. On Windows, filelock removes it.
+            with suppress(OSError):
+                path.unlink()
 
 
 @contextmanager
@@ -79,7 +78,7 @@ def staged(out: Path, sources: list[Path], force: bool, size: int) -> Iterator[P
     """Yields an empty folder for `size` bytes, which becomes `out` if the block succeeds."""
     check_destination(out, sources, force)
     target = Path(os.path.realpath(out))
-    stem = f".surgery-{checksums.of_json(target.name)}"
+    stem = f".surgery-{hashing.of_json(target.name)}"
     lock, work, old = (target.parent / f"{stem}.{suffix}" for suffix in ("lock", "partial", "old"))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -124,7 +123,10 @@ def _clean(target: Path, work: Path, old: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    windows = sys.platform == "win32"  # it cannot open a folder, and syncs only what is open for writing
+    if windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:

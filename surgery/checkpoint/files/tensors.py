@@ -26,7 +26,7 @@ ITEM_BYTES = {
 FLOATS = ("BF16", "F16", "F32", "F64")
 CHUNK_BYTES = 2 << 20  # stays in the processor's cache from the read to the write
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-INDEX = f"{WEIGHTS}.index.json"
+SHARD_INDEX = f"{WEIGHTS}.index.json"
 PICKLES = (".bin", ".ckpt", ".pkl", ".pickle", ".pt", ".pth")
 NO_PICKLES = "Pickle files can run code and are never opened; use the safetensors version."
 
@@ -67,7 +67,7 @@ class Stored:
         size = max(1, self.row_bytes)
         start, stop = (0, self.nbytes) if rows is None else (rows.start * size, rows.stop * size)
         step = max(1, CHUNK_BYTES // size) * size
-        for position in range(start, stop, step):
+        for position in range(start, min(stop, self.nbytes), step):
             yield position, self.read(position, min(position + step, stop))
 
     def floats(self) -> np.ndarray:
@@ -211,15 +211,15 @@ def read_indexed(index: Path) -> Weights:
 
 def read_folder(folder: Path) -> Weights:
     """The weights of a transformer folder."""
-    if os.path.lexists(folder / INDEX):
-        return read_indexed(folder / INDEX)
+    if os.path.lexists(folder / SHARD_INDEX):
+        return read_indexed(folder / SHARD_INDEX)
     if os.path.lexists(folder / WEIGHTS):
         return read_files([folder / WEIGHTS])
     names = sorted(path.name for path in folder.iterdir())
     files = [name for name in names if name.endswith(".safetensors")]
     if any(name.startswith("diffusion_pytorch_model-0") for name in files):
         raise fault(
-            folder / INDEX, None, "The folder has shards, but their index is missing.", DOWNLOAD_AGAIN
+            folder / SHARD_INDEX, None, "The folder has shards, but their index is missing.", DOWNLOAD_AGAIN
         )
     if not files and (pickles := [name for name in names if name.endswith(PICKLES)]):
         raise fault(folder / pickles[0], None, "The weights are in a pickle file.", NO_PICKLES)

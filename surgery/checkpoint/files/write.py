@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.documents import write_json
-from surgery.checkpoint.files.tensors import INDEX, ITEM_BYTES, WEIGHTS, Stored
-from surgery.checkpoint.format import checksums, tiles
+from surgery.checkpoint.files.tensors import ITEM_BYTES, SHARD_INDEX, WEIGHTS, Stored
 
 SHARD_BYTES = 5 * 10**9
 WORKERS = 4
@@ -44,13 +44,13 @@ class Written:
 def write_weights(folder: Path, tensors: list[Pending], shard_bytes: int, advance: Advance) -> Written:
     """Writes the shards, and an index if there are several. The bytes depend on `tensors` alone."""
     shards = _split(folder, tensors, shard_bytes)
-    places: dict[str, Stored] = {}
+    targets: dict[str, Stored] = {}
     for path, members in shards.items():
         path.touch()
-        blank = dict.fromkeys((tensor.name for tensor in members), checksums.PLACEHOLDER)
-        offset = len(_header(members, blank, checksums.PLACEHOLDER))
+        blank = dict.fromkeys((tensor.name for tensor in members), hashing.PLACEHOLDER)
+        offset = len(_header(members, blank, hashing.PLACEHOLDER))
         for tensor in members:
-            places[tensor.name] = Stored(path, tensor.name, tensor.dtype, tensor.shape, offset)
+            targets[tensor.name] = Stored(path, tensor.name, tensor.dtype, tensor.shape, offset)
             offset += tensor.nbytes
 
     lock = threading.Lock()
@@ -62,20 +62,20 @@ def write_weights(folder: Path, tensors: list[Pending], shard_bytes: int, advanc
     ordered = [tensor for members in shards.values() for tensor in members]
     pool = ThreadPoolExecutor(WORKERS)
     try:
-        results = pool.map(lambda tensor: _write_at(places[tensor.name], tensor.read(), count), ordered)
+        results = pool.map(lambda tensor: _write_at(targets[tensor.name], tensor.read(), count), ordered)
         sums = {tensor.name: result for tensor, result in zip(ordered, results, strict=True)}
     finally:
         pool.shutdown(cancel_futures=True)
 
-    identity = checksums.of_json(sums)
+    identity = hashing.of_json(sums)
     for path, members in shards.items():
         with path.open("r+b") as file:
             file.write(_header(members, sums, identity))
     if len(shards) > 1:
-        homes = {name: place.file.name for name, place in sorted(places.items())}
+        homes = {name: target.file.name for name, target in sorted(targets.items())}
         total = sum(tensor.nbytes for tensor in tensors)
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
-    return Written({tensor.name: places[tensor.name] for tensor in tensors}, sums, identity)
+        write_json(folder / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+    return Written({tensor.name: targets[tensor.name] for tensor in tensors}, sums, identity)
 
 
 def _split(folder: Path, tensors: list[Pending], shard_bytes: int) -> dict[Path, list[Pending]]:
@@ -98,7 +98,7 @@ def _split(folder: Path, tensors: list[Pending], shard_bytes: int) -> dict[Path,
 
 def _header(tensors: list[Pending], sums: dict[str, str], identity: str) -> bytes:
     own = json.dumps({tensor.name: sums[tensor.name] for tensor in tensors}, separators=(",", ":"))
-    metadata = {"format": "pt", checksums.IDENTITY_KEY: identity, checksums.TENSORS_KEY: own}
+    metadata = {"format": "pt", hashing.IDENTITY_KEY: identity, hashing.TENSORS_KEY: own}
     header: dict[str, object] = {"__metadata__": metadata}
     offset = 0
     for tensor in tensors:
@@ -106,23 +106,23 @@ def _header(tensors: list[Pending], sums: dict[str, str], identity: str) -> byte
         header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
         offset += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
-    text = text.ljust(tiles.round_up(8 + len(text), 64) - 8)
+    text = text + b" " * (-(8 + len(text)) % 64)
     return len(text).to_bytes(8, "little") + text
 
 
-def _write_at(place: Stored, pieces: Iterable[np.ndarray], advance: Advance) -> str:
-    checksum = checksums.new()
-    with place.file.open("r+b") as file:
-        file.seek(place.offset)
+def _write_at(target: Stored, pieces: Iterable[np.ndarray], advance: Advance) -> str:
+    checksum = hashing.new()
+    with target.file.open("r+b") as file:
+        file.seek(target.offset)
         for piece in pieces:
             data = piece.data.cast("B")
             checksum.update(data)
             file.write(data)
             advance(len(data))
-        assert file.tell() == place.offset + place.nbytes, place.name
-        if place.nbytes >= 1 << 20 and hasattr(os, "posix_fadvise"):
+        assert file.tell() == target.offset + target.nbytes, target.name
+        if target.nbytes >= 1 << 20 and hasattr(os, "posix_fadvise"):
             # On Linux this starts the write-back now, so that the final fsync has little left to do.
-            os.posix_fadvise(file.fileno(), place.offset, place.nbytes, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file.fileno(), target.offset, target.nbytes, os.POSIX_FADV_DONTNEED)
     return checksum.hexdigest()
 
 
@@ -135,5 +135,6 @@ def copy_file(source: Path, target: Path, advance: Advance) -> str:
     """Copies the content alone, through any link, and returns its checksum."""
     content = as_bytes(source)
     target.touch()
-    place = Stored(target, "", "U8", content.shape, 0)
-    return _write_at(place, (data for _, data in content.chunks()), advance)
+    return _write_at(
+        Stored(target, "", "U8", content.shape, 0), (data for _, data in content.chunks()), advance
+    )

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import yaml
 
-CARD = "README.md"
-SOURCE_CARD = "SOURCE_README.md"
+from surgery.checkpoint.files.folders import INDEX
+from surgery.checkpoint.files.notices import CARD, SOURCE_CARD, is_notice
+
 MAX_METADATA_BYTES = 1 << 16
-NOTICE = re.compile(r"(?i)([\w-]+[_-])?(licen[cs]es?|notices?|copying|policy)([_.-][\w.-]*)?")
-NOTICE_SUFFIXES = ("", ".md", ".txt", ".rst", ".pdf", ".html")
 # The terms under which the weights were given stay with them.
 INHERITED = re.compile(r"license(_name|_link)?|extra_gated_\w+|pipeline_tag|base_model")
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
@@ -36,13 +35,6 @@ import surgery
 """
 
 
-def is_notice(name: str) -> bool:
-    """Whether a file of this name is a licence, a notice or a model card."""
-    suffix = Path(name).suffix.lower()
-    document = suffix in NOTICE_SUFFIXES or suffix[1:].isdigit()  # LICENSE-2.0
-    return name in (CARD, SOURCE_CARD) or (document and bool(NOTICE.fullmatch(name)))
-
-
 def write_card(
     source_root: Path, out: Path, *, repo_id: str | None = None, revision: str | None = None
 ) -> None:
@@ -66,7 +58,7 @@ def write_card(
     metadata |= {"library_name": "diffusers", "tags": ["dit-surgery", "quantized"]}
 
     links = ", ".join(f"[`{name}`]({name})" for name in sorted(set(kept)))
-    pipeline = (out / "model_index.json").is_file()
+    pipeline = (out / INDEX).is_file()
     body = BODY.format(
         title=f"`{repo_id}`, re-packed" if repo_id else "Re-packed checkpoint",
         origin=f"The source is `{repo_id}` at revision `{revision}`."

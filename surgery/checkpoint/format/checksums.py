@@ -1,28 +1,18 @@
-"""XXH3 checksums. They catch damage and mix-ups at memory speed; they are no signature.
+"""The checksums in a re-packed transformer's config.
 
-A shard's header has one for each of its tensors. The config has two for each block, over the
-integer tensors alone, so those survive `save_pretrained` in any dtype and sharding: `quick`
-reads little and is verified at every load, `full` reads everything and is verified by `check`.
+It has two for each block, over the integer tensors alone, so they survive `save_pretrained` in any
+dtype and sharding: `quick` reads little and is verified at every load, `full` reads everything and
+is verified by `check`.
 """
 
-import json
 from collections.abc import Iterable, Mapping
 
-import xxhash
-
+from surgery.checkpoint.files.hashing import new, of_json
 from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.model.names import block_of
 
-TENSORS_KEY = "dit-surgery.checksums"
-IDENTITY_KEY = "dit-surgery.identity"
 OUTSIDE_BLOCKS = "model"
 SAMPLE_BYTES = 1024
-PLACEHOLDER = "0" * 16
-new = xxhash.xxh3_64
-
-
-def of_json(value: object) -> str:
-    return new(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def sample(tensor: Stored) -> str:

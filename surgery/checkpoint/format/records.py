@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from surgery.checkpoint.descriptors import Attention, Layer, Plan, Producer, Site
-from surgery.checkpoint.format import checksums
+from surgery.checkpoint.files import hashing
 from surgery.checkpoint.model.names import block_of, full_name, relative_name
 
 Rename = Callable[[str], str]
@@ -86,7 +86,7 @@ class Config:
 
 def checksum_of_fields(record: object, keys: tuple[str, ...]) -> str:
     entries = plain(record)
-    return checksums.of_json({key: entries.get(key) for key in keys})
+    return hashing.of_json({key: entries.get(key) for key in keys})
 
 
 def plain(value: Any) -> Any:

@@ -1,21 +1,15 @@
-"""Applies a recipe to a model's config: every tensor and site that the model must have."""
+"""Every tensor and site that a model must have. `from_recipe` and `from_class` fill it in."""
 
-import math
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from surgery.checkpoint.descriptors import Branch, Producer
-from surgery.checkpoint.files import limits
-from surgery.checkpoint.files.documents import brief
-from surgery.checkpoint.findings import Findings
-from surgery.checkpoint.model.names import full_name
-from surgery.checkpoint.model.recipe import BranchRule, ProducerRule, Recipe, Stack, TableRule, TensorRule
+from surgery.checkpoint.descriptors import Branch, Layer, Producer, Segment
+from surgery.checkpoint.model.recipe import Recipe, TableRule
 
 
 @dataclass(frozen=True)
-class Place:
+class RowMap:
     """Where a linear's rows lie in the module `name` of a file, which has `total` rows."""
 
     name: str
@@ -24,13 +18,25 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Activation:
-    """A site before planning: its consumers are still the model's own linears."""
+class Merge:
+    """The rows that a layer has if its linears can share a GEMM."""
+
+    segments: tuple[Segment, ...]
+    interleave: int = 0
+
+    @property
+    def linears(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(segment.name for segment in self.segments))
+
+
+@dataclass(frozen=True)
+class UnplannedSite:
+    """A site whose readers are still the model's own linears."""
 
     block: str
     role: str
     producer: Producer
-    consumers: tuple[str, ...]
+    linears: tuple[str, ...]
     branch: Branch | None
 
 
@@ -38,143 +44,54 @@ class Activation:
 class Architecture:
     """All names are diffusers' own, from the transformer's root."""
 
-    recipe: Recipe
-    settings: dict[str, Any]
+    model_class: str
+    recipe: Recipe | None
+    settings: dict[str, Any]  # the config values that shape the model
     blocks: list[str] = field(default_factory=list)
-    linears: dict[str, tuple[int, ...]] = field(default_factory=dict)  # [N, K]; each has a bias
+    linears: dict[str, tuple[int, ...]] = field(default_factory=dict)  # [N, K] of those that can be packed
+    without_bias: set[str] = field(default_factory=set)
     tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)  # all the others
+    dtypes: dict[str, str] = field(default_factory=dict)  # of the tensors that are not floating
+    tied: dict[str, tuple[str, ...]] = field(default_factory=dict)  # all the names of a tensor with several
+    attention: list[str] = field(default_factory=list)
+    # The rest stays empty without a recipe.
     tables: dict[str, TableRule] = field(default_factory=dict)
     folded: set[str] = field(default_factory=set)  # the tensors that `tables` replace
-    merges: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    activations: list[Activation] = field(default_factory=list)
-    attention: list[str] = field(default_factory=list)
-    original: dict[str, Place] = field(default_factory=dict)  # in the model authors' own files
+    merges: dict[str, Merge] = field(default_factory=dict)
+    sites: list[UnplannedSite] = field(default_factory=list)
+    original_linears: dict[str, RowMap] = field(default_factory=dict)  # in the model authors' own files
+    original_tensors: dict[str, str] = field(default_factory=dict)
 
-    def size(self, expression: str) -> int:
-        """Evaluates a product such as `4 * dim`. `a | b` is the first that is set; `a.0` indexes a list."""
-        if "|" in expression:
-            return next(filter(None, map(self.size, expression.split("|"))), 0)
-        if "*" in expression:
-            return math.prod(map(self.size, expression.split("*")))
-        name, _, index = expression.strip().partition(".")
-        if name.isdigit():
-            return int(name)
-        if name in self.recipe.sizes:
-            return self.size(self.recipe.sizes[name])
-        return int((self.settings[name][int(index)] if index else self.settings[name]) or 0)
+    @property
+    def family(self) -> str | None:
+        return self.recipe.family if self.recipe else None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The unquantized model's state dict."""
         shapes = dict(self.tensors)
         for name, shape in self.linears.items():
-            shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+            shapes[f"{name}.weight"] = shape
+            if name not in self.without_bias:
+                shapes[f"{name}.bias"] = shape[:1]
         return shapes
 
+    def keeps_bias(self, linear: str) -> bool:
+        """Whether the linear has a bias that no table takes over."""
+        return linear not in self.without_bias and f"{linear}.bias" not in self.folded
 
-def read_settings(recipe: Recipe, config: dict[str, Any], file: Path | str) -> dict[str, Any]:
-    """The config values that shape the model, with diffusers' defaults filled in."""
-    findings = Findings()
-    defaults = recipe.defaults | dict.fromkeys(recipe.optional)
-    settings: dict[str, Any] = {key: config.get(key, default) for key, default in defaults.items()}
-    counts = {stack.count for stack in recipe.stacks.values()}
-    remedy = "Use the config that came with these weights."
-    for key, value in settings.items():
-        if expected := _expectation(value, defaults[key], key in counts):
-            findings.add("fault", file, None, f"`{key}` should be {expected}, found {brief(value)}.", remedy)
-    findings.raise_faults()
-    for key, total in recipe.sums.items():
-        if sum(settings[key]) != settings[total]:
-            cause = f"`{key}` {settings[key]} does not add up to `{total}` {settings[total]}."
-            findings.add("fault", file, None, cause, remedy)
-    findings.raise_faults()
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()}
+    def alone(self, linear: str) -> Merge:
+        """The rows of a layer that is this linear and nothing else."""
+        return Merge((Segment(linear, self.linears[linear][0]),))
 
-
-def _expectation(value: Any, default: Any, counts_blocks: bool) -> str:
-    """What `value` should have been, or nothing if it is fine."""
-    if isinstance(default, bool):
-        return "" if isinstance(value, bool) else "true or false"
-    if isinstance(default, float):
-        return "" if type(value) is float and 0 < value < 1 else "a number between 0 and 1"
-    if isinstance(default, list):
-        fine = isinstance(value, list | tuple) and len(value) == len(default)
-        fine = fine and not any(_expectation(item, 1, False) for item in value)
-        return "" if fine else f"a list of {len(default)} positive integers"
-    if value is None and default is None:
-        return ""
-    low, high = (0, limits.BLOCKS) if counts_blocks else (1, limits.DIMENSION)
-    return (
-        ""
-        if type(value) is int and low <= value <= high
-        else f"an integer from {low} to the limit of {high:,}"
-    )
-
-
-def build(recipe: Recipe, settings: dict[str, Any]) -> Architecture:
-    model = Architecture(recipe, settings)
-    _add_tensors(model, recipe, "", "")
-    for name, stack in recipe.stacks.items():
-        for index in range(settings[stack.count]):
-            _add_block(model, stack, f"{name}.{index}", f"{stack.original}.{index}")
-    return model
-
-
-def _add_tensors(model: Architecture, owner: Recipe | Stack, prefix: str, original: str) -> None:
-    def present(rules: dict[str, TensorRule]) -> list[tuple[str, str, tuple[int, ...], bool]]:
-        return [
-            (
-                prefix + name,
-                original + (rule.original or name),
-                tuple(map(model.size, rule.shape)),
-                rule.swap_halves,
+    def consumers(self, layers: Iterable[Layer]) -> dict[tuple[str, str], tuple[str, ...]]:
+        """What reads each site, by block and role, once `layers` stand for their linears."""
+        owners: dict[str, list[str]] = {}
+        for layer in layers:
+            for segment in layer.segments:
+                owners.setdefault(segment.name, []).append(layer.name)
+        return {
+            (site.block, site.role): tuple(
+                dict.fromkeys(name for linear in site.linears for name in owners.get(linear, [linear]))
             )
-            for name, rule in rules.items()
-            if model.size(rule.when)
-        ]
-
-    for name, home, shape, _ in present(owner.tensors):
-        model.tensors[name] = shape
-        model.original[name] = Place(home, shape[0], (range(shape[0]),))
-    linears = present(owner.linears)
-    totals: Counter[str] = Counter()
-    starts = {}
-    for name, home, shape, _ in linears:
-        starts[name] = totals[home]
-        totals[home] += shape[0]
-    for name, home, shape, swap_halves in linears:
-        rows, half = range(starts[name], starts[name] + shape[0]), shape[0] // 2
-        model.linears[name] = shape
-        model.original[name] = Place(
-            home, totals[home], (rows[half:], rows[:half]) if swap_halves else (rows,)
-        )
-
-
-def _add_block(model: Architecture, stack: Stack, block: str, original: str) -> None:
-    model.blocks.append(block)
-    _add_tensors(model, stack, f"{block}.", f"{original}.")
-    model.attention += [f"{block}.{name}" for name in stack.attention]
-    for name, table in stack.tables.items():
-        model.tables[f"{block}.{name}"] = TableRule(f"{block}.{table.source}", table.rows, table.scale_rows)
-        model.folded.add(f"{block}.{table.source}")
-    for name, members in model.recipe.merge.items():
-        if all(f"{block}.{member}" in model.linears for member in members):
-            model.merges[f"{block}.{name}"] = tuple(f"{block}.{member}" for member in members)
-    for role, rule in stack.sites.items():
-        if model.size(rule.when):
-            consumers = tuple(f"{block}.{name}" for name in rule.consumers)
-            branch = _branch(model, rule.branch, block) if rule.branch else None
-            model.activations.append(
-                Activation(block, role, _producer(model, rule, block), consumers, branch)
-            )
-
-
-def _producer(model: Architecture, rule: ProducerRule, block: str) -> Producer:
-    if not model.size(rule.identity_unless):
-        return Producer("identity")
-    eps = model.settings[rule.eps] if isinstance(rule.eps, str) else rule.eps
-    module, table = (name and full_name(block, name) for name in (rule.module, rule.table))
-    return Producer(rule.kind, eps, rule.affine, module, table, rule.shift, rule.scale)
-
-
-def _branch(model: Architecture, rule: BranchRule, block: str) -> Branch:
-    return Branch(rule.gate, rule.squash, _producer(model, rule.norm, block) if rule.norm else None)
+            for site in self.sites
+        }

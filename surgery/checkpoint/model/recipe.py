@@ -1,4 +1,7 @@
-"""A model family as data: its tensors, sites, merges and original names, read from `recipes/`."""
+"""A model family as data: its tensors, sites, merges and original names, read from `recipes/`.
+
+docs/checkpoints.md explains the keys. A string that stands for a number is a size: see `from_recipe.size`.
+"""
 
 import functools
 import os
@@ -16,14 +19,28 @@ from surgery.checkpoint.model.version1 import upgrade_recipe
 from surgery.errors import OptionError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TensorRule:
-    """A tensor, or a linear's `[N, K]`. Linears with one `original` are stacked there in this order."""
-
     shape: tuple[str, ...]
     when: str = "1"
     original: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearRule(TensorRule):
+    """`shape` is `[N, K]`. Linears with one `original` are stacked there in this order."""
+
+    bias: bool | str = True  # or the size that says whether there is one
     swap_halves: bool = False
+
+
+@dataclass(frozen=True)
+class PartRule:
+    """Some rows of a linear, such as one of SwiGLU's halves."""
+
+    linear: str
+    start: str
+    rows: str
 
 
 @dataclass(frozen=True)
@@ -35,7 +52,7 @@ class TableRule:
 
 @dataclass(frozen=True, kw_only=True)
 class ProducerRule:
-    """The fields of a `Producer`. Its names are relative to the block, unless they start with `/`."""
+    """The fields of a `Producer`."""
 
     kind: ProducerKind
     eps: float | str | None = None  # a value, or the config key that holds it
@@ -61,17 +78,23 @@ class SiteRule(ProducerRule):
     when: str = "1"
 
 
-@dataclass(frozen=True)
-class Stack:
-    """A list of like blocks. Its names are relative to a block."""
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """What a block holds, or the model outside its blocks. Names are relative to it."""
+
+    linears: dict[str, LinearRule]
+    tensors: dict[str, TensorRule] = field(default_factory=dict)
+    tables: dict[str, TableRule] = field(default_factory=dict)
+    sites: dict[str, SiteRule] = field(default_factory=dict)
+    attention: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stack(Scope):
+    """A list of like blocks."""
 
     count: str
-    original: str = field(compare=False)
-    attention: tuple[str, ...]
-    linears: dict[str, TensorRule]
-    tensors: dict[str, TensorRule]
-    tables: dict[str, TableRule]
-    sites: dict[str, SiteRule]
+    original: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -84,23 +107,53 @@ class InferRule:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LayoutRule:
+    """How a file under the authors' names stores NVFP4, if nothing in it says otherwise."""
+
+    name: str
+    nibbles: Literal["low", "high"]
+    scales: Literal["linear", "swizzled"]
+    evidence: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Scope):
     """Recipes compare equal if the runtime can serve them alike."""
 
     family: str
     model_class: str
     defaults: dict[str, Any]
     sizes: dict[str, str]
-    infer: dict[str, InferRule]
-    linears: dict[str, TensorRule]
     stacks: dict[str, Stack]
-    tensors: dict[str, TensorRule] = field(default_factory=dict)
+    infer: dict[str, InferRule] = field(default_factory=dict)
     sums: dict[str, str] = field(default_factory=dict)
     optional: tuple[str, ...] = ()  # config keys whose default is null
     unused: tuple[str, ...] = ()  # config keys that shape no tensor
-    merge: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    interleave: dict[str, int] = field(default_factory=dict)  # the length of a run, by merged layer
+    variants: "dict[str, Recipe]" = field(default_factory=dict)  # the family's other classes
+    merge: dict[str, tuple[str | PartRule, ...]] = field(default_factory=dict, compare=False)
     ignore: tuple[str, ...] = field(default=(), compare=False)
     stray: tuple[str, ...] = field(default=(), compare=False)
+    original_endings: dict[str, str] = field(default_factory=dict, compare=False)  # second spellings
+    original_layout: LayoutRule | None = field(default=None, compare=False)
+
+    def for_class(self, model_class: object) -> "Recipe | None":
+        return next((r for r in (self, *self.variants.values()) if r.model_class == model_class), None)
+
+
+def parse_recipe(table: dict[str, Any], where: str) -> Recipe:
+    """A variant lists only what it adds or changes; here each becomes a whole recipe."""
+    common = {key: value for key, value in table.items() if key != "variants"}
+    variants = table.get("variants", {})
+    if isinstance(variants, dict):
+        variants = {name: _overlay(common | {"model_class": name}, own) for name, own in variants.items()}
+    return parse(Recipe, common | {"variants": variants}, where)
+
+
+def _overlay(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _overlay(below.get(key), value) for key, value in above.items()}
 
 
 @functools.cache
@@ -111,11 +164,11 @@ def _tables() -> dict[str, dict[str, Any]]:
 
 @functools.cache
 def built_in() -> dict[str, Recipe]:
-    return {name: parse(Recipe, table, name) for name, table in _tables().items()}
+    return {name: parse_recipe(table, name) for name, table in _tables().items()}
 
 
 def recipe_for_class(model_class: object) -> Recipe | None:
-    return next((recipe for recipe in built_in().values() if recipe.model_class == model_class), None)
+    return next(filter(None, (recipe.for_class(model_class) for recipe in built_in().values())), None)
 
 
 def load_recipe(name_or_file: str | os.PathLike[str]) -> Recipe:
@@ -133,19 +186,27 @@ def load_recipe(name_or_file: str | os.PathLike[str]) -> Recipe:
         if not isinstance(family, str) or family not in built_in():
             raise ValueError(f"family should be one of {', '.join(built_in())}, found {brief(family)}")
         upgrade_recipe(table)
-        recipe = parse(Recipe, _tables()[family] | table, "recipe")
+        recipe = parse_recipe(_tables()[family] | table, "recipe")
     except UnsoundCheckpoint:
         raise
     except (ValueError, RecursionError) as error:
         raise fault(path, None, f"The recipe is not valid: {error}.", remedy) from None
-    base = built_in()[family]
+    try:
+        return _servable(recipe, built_in()[family])
+    except ValueError as error:
+        raise fault(path, None, str(error), remedy) from None
+
+
+def _servable(recipe: Recipe, base: Recipe) -> Recipe:
+    """`recipe`, once it is known to differ from the built-in `base` only where a file may."""
     changed = [
         f.name for f in fields(Recipe) if f.compare and getattr(recipe, f.name) != getattr(base, f.name)
     ]
     changed += [f"merge.{name}" for name, members in recipe.merge.items() if base.merge.get(name) != members]
     if changed:
-        raise fault(path, None, f"The {family} runtime cannot serve a changed `{changed[0]}`.", remedy)
+        raise ValueError(f"The {base.family} runtime cannot serve a changed `{changed[0]}`.")
     if len(recipe.ignore) + len(recipe.stray) > limits.IGNORE_PATTERNS:
-        raise fault(path, None, f"The patterns are over the limit of {limits.IGNORE_PATTERNS:,}.", remedy)
+        raise ValueError(f"The patterns are over the limit of {limits.IGNORE_PATTERNS:,}.")
+    variants = {name: _servable(variant, base.variants[name]) for name, variant in recipe.variants.items()}
     # Defaults that only compare equal, as 16.0 does to 16, must not reach the shapes.
-    return replace(recipe, defaults=base.defaults)
+    return replace(recipe, defaults=base.defaults, variants=variants)

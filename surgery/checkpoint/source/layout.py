@@ -10,6 +10,7 @@ import numpy as np
 from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import Findings
 from surgery.checkpoint.format import tiles
+from surgery.checkpoint.model.recipe import Recipe
 from surgery.checkpoint.source.declared import Declared, Header
 from surgery.checkpoint.source.naming import Naming
 
@@ -43,7 +44,7 @@ class Layout:
 def identify(
     tensors: dict[str, Stored],
     naming: Naming,
-    family: str,
+    recipe: Recipe | None,
     header: Header,
     declared: Declared | None,
     folder: bool,
@@ -65,8 +66,8 @@ def identify(
         )
     if header.layers and declared and not naming.original:
         return Layout("unknown", None, None, ("the config is ModelOpt's, but the header is ComfyUI's",))
-    if naming.original and family == "flux":
-        return Layout("Black Forest Labs", "high", "swizzled", ("the tensors have BFL's fused names",))
+    if naming.original and recipe and (usual := recipe.original_layout):
+        return Layout(usual.name, usual.nibbles, usual.scales, (usual.evidence,))
     if header.layers:
         return Layout("ComfyUI", "high", "swizzled", ("the header has _quantization_metadata.layers alone",))
     if not naming.original and declared:
@@ -87,8 +88,13 @@ class Matrix:
     columns: int
     split: bool  # over several shards, where ModelOpt's swizzling pass misses it
 
+    @property
+    def blocks(self) -> int:
+        """In a row. The last may be part padding."""
+        return -(-self.columns // tiles.BLOCK)
+
     def possible_orders(self) -> list[str]:
-        blocks = self.columns // tiles.BLOCK
+        blocks = self.blocks
         rows, width = self.scales.shape if len(self.scales.shape) == 2 else (0, 0)
         padded = tiles.round_up(blocks, 16)
         linear = rows == self.codes.shape[0] and width in (blocks, padded)

@@ -6,14 +6,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from surgery.checkpoint.descriptors import Segment
 from surgery.checkpoint.files.documents import brief, parse_json
 from surgery.checkpoint.files.tensors import FLOATS, Stored
+from surgery.checkpoint.files.values import usable_scale, usable_scales
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, fault
 from surgery.checkpoint.format import tiles
-from surgery.checkpoint.model.architecture import Place
+from surgery.checkpoint.model.architecture import RowMap
 from surgery.checkpoint.source.declared import SUPPORTED
 from surgery.checkpoint.source.layout import Matrix
-from surgery.checkpoint.source.values import usable_scale
 
 NVFP4_RANGE = np.float32(6 * 448)
 RECALIBRATE = "Calibrate and export the model again."
@@ -37,9 +38,17 @@ class Rows:
     def shape(self) -> tuple[int, ...]:
         return (sum(map(len, self.rows)), *self.tensor.shape[1:])
 
+    def of(self, segment: Segment) -> "Rows":
+        """Those of a linear's rows that `segment` takes."""
+        parts, start, stop = [], segment.start, segment.start + segment.rows
+        for part in self.rows:
+            parts.append(part[max(start, 0) : max(stop, 0)])
+            start, stop = start - len(part), stop - len(part)
+        return Rows(self.tensor, tuple(filter(None, parts)))
+
 
 def whole(tensor: Stored) -> Rows:
-    return Rows(tensor, (range(tensor.shape[0]),))
+    return Rows(tensor, (range(tensor.shape[0] if tensor.shape else 1),))
 
 
 @dataclass(frozen=True)
@@ -49,11 +58,15 @@ class Packed:
     format: Literal["nvfp4", "fp8"]
     codes: Rows
     matrix: Matrix | None  # NVFP4 only
-    weight_scale: np.float32
+    weight_scale: np.ndarray  # [1], or [N] if each row has its own
     input_scale: np.float32 | None
     smoothing: np.ndarray | None
     low_rank: tuple[Rows, Rows] | None  # down, up
     full_precision: bool  # the file itself asks for unquantized input
+
+    def weight_scales(self, segment: Segment) -> np.ndarray:
+        """One for each of the segment's rows."""
+        return np.broadcast_to(self.weight_scale, self.codes.shape[:1])[segment.start :][: segment.rows]
 
 
 class Reader:
@@ -77,8 +90,23 @@ class Reader:
             raise fault(tensor.file, name, cause, MATCH_CONFIG)
         return tensor
 
-    def dense(self, name: str, place: Place, tail: tuple[int, ...]) -> Rows:
-        return Rows(self.take(name, FLOATS, (place.total, *tail)), place.rows)
+    def dense(self, name: str, home: RowMap, tail: tuple[int, ...]) -> Rows:
+        return Rows(self.take(name, FLOATS, (home.total, *tail)), home.rows)
+
+    def plain(self, name: str, shape: tuple[int, ...], dtype: str | None) -> Rows:
+        """A tensor that belongs to no packable linear. It is floating unless `dtype` says otherwise."""
+        module = name.removesuffix(".weight")
+        if name in self.tensors and f"{module}.weight_scale" in self.tensors:
+            self._claim(module, _LEAVES)
+            cause = "It is quantized, but only a plain nn.Linear that shares no weight can be packed."
+            raise fault(
+                self.tensors[name].file, name, cause, "Export the model with this module unquantized."
+            )
+        return whole(self.take(name, (dtype,) if dtype else FLOATS, shape))
+
+    def _claim(self, module: str, leaves: tuple[str, ...]) -> None:
+        for leaf in leaves:
+            self.unused.pop(f"{module}.{leaf}", None)
 
     def scale(self, name: str) -> np.float32:
         tensor = self.take(name, FLOATS)
@@ -97,11 +125,10 @@ class Reader:
         weight = self.tensors.get(f"{module}.weight")
         return weight.dtype not in FLOATS if weight else f"{module}.weight_scale" in self.tensors
 
-    def packed(self, place: Place, columns: int, mark: Any, reciprocal: bool) -> Packed | None:
-        """The linear at `place`, or None once its faults are recorded. `mark` is its header entry."""
-        module, findings = place.name, self.findings
-        for leaf in _LEAVES + _RECIPROCAL_LEAVES * reciprocal:
-            self.unused.pop(f"{module}.{leaf}", None)
+    def packed(self, home: RowMap, columns: int, mark: Any, reciprocal: bool) -> Packed | None:
+        """The linear at `home`, or None once its faults are recorded. `mark` is its header entry."""
+        module, findings = home.name, self.findings
+        self._claim(module, _LEAVES + _RECIPROCAL_LEAVES * reciprocal)
         before = findings.fault_count
         with findings.collect():
             codes = self.take(f"{module}.weight", ("U8", "F8_E4M3"))
@@ -112,39 +139,49 @@ class Reader:
         matrix = input_scale = None
         with findings.collect():
             if nvfp4:
-                matrix = self._matrix(module, codes, place.total, columns)
+                matrix = self._matrix(module, codes, home.total, columns)
             else:
-                self.take(codes.name, ("F8_E4M3",), (place.total, columns))
+                self.take(codes.name, ("F8_E4M3",), (home.total, columns))
                 if extra := self.tensors.get(f"{module}.weight_scale_2"):
                     raise fault(extra.file, extra.name, "An FP8 layer has no second scale.", SUPPORTED)
-            if columns % tiles.BLOCK:
-                raise fault(
-                    codes.file, codes.name, f"Its {columns} columns are no multiple of 16.", SUPPORTED
-                )
         if reciprocal and nvfp4:
             with findings.collect():
-                weight_scale, input_scale = self._reciprocal_scales(module)
+                tensor_scale, input_scale = self._reciprocal_scales(module)
+                weight_scale = np.array([tensor_scale])
         else:
             with findings.collect():
-                weight_scale = self.scale(f"{module}.weight_scale_2" if nvfp4 else f"{module}.weight_scale")
+                weight_scale = self._weight_scale(home, nvfp4)
             with findings.collect():
                 if f"{module}.input_scale" in self.tensors:
                     input_scale = self.scale(f"{module}.input_scale")
         with findings.collect():
             smoothing = self._smoothing(module, columns)
         with findings.collect():
-            low_rank = self._low_rank(place, columns)
+            low_rank = self._low_rank(home, columns)
         if findings.fault_count > before:
             return None
         with np.errstate(all="ignore"):
             alpha = weight_scale * (np.float32(1) if input_scale is None else input_scale)
         if not usable_scale(alpha):
-            cause = f"Its input scale times its weight scale is {alpha!s} in FP32."
+            first = alpha[np.argmin(usable_scales(alpha))]
+            cause = f"Its input scale times its weight scale is {first!s} in FP32."
             findings.add("fault", codes.file, codes.name, cause, RECALIBRATE)
             return None
-        rows = Rows(codes, place.rows)
+        rows = Rows(codes, home.rows)
         kind: Literal["nvfp4", "fp8"] = "nvfp4" if nvfp4 else "fp8"
         return Packed(kind, rows, matrix, weight_scale, input_scale, smoothing, low_rank, full_precision)
+
+    def _weight_scale(self, home: RowMap, nvfp4: bool) -> np.ndarray:
+        name = f"{home.name}.weight_scale_2" if nvfp4 else f"{home.name}.weight_scale"
+        tensor = self.take(name, FLOATS)
+        if nvfp4 or tensor.shape not in ((home.total,), (home.total, 1)):
+            return np.array([self.scale(name)])
+        scales = tensor.floats().ravel()
+        if not usable_scale(scales):
+            row = np.argmin(usable_scales(scales))
+            cause = f"A scale must be positive and finite, found {scales[row]!s} in row {row}."
+            raise fault(tensor.file, name, cause, RECALIBRATE)
+        return np.concatenate([scales[rows.start : rows.stop] for rows in home.rows])
 
     def _read_mark(self, codes: Stored, mark: Any) -> bool:
         """Checks ComfyUI's description of a layer, and says whether it asks for unquantized input."""
@@ -163,17 +200,16 @@ class Reader:
         return bool(mark.get("full_precision_matrix_mult"))
 
     def _matrix(self, module: str, codes: Stored, rows: int, columns: int) -> Matrix:
-        # Writers may pad rows and bytes to multiples of 16.
-        heights, widths = ((size, tiles.round_up(size, 16)) for size in (rows, columns // 2))
+        # A row holds whole blocks, and writers may pad rows and bytes to multiples of 16.
+        row_bytes = tiles.round_up(columns, tiles.BLOCK) // 2
+        heights, widths = ((size, tiles.round_up(size, 16)) for size in (rows, row_bytes))
         if codes.shape not in [(height, width) for height in heights for width in widths]:
-            self.take(codes.name, ("U8",), (rows, columns // 2))
+            self.take(codes.name, ("U8",), (rows, row_bytes))
         scales = self.take(f"{module}.weight_scale", ("F8_E4M3", "U8"))
         second = self.tensors.get(f"{module}.weight_scale_2", codes)
         matrix = Matrix(codes, scales, rows, columns, split=len({codes.file, scales.file, second.file}) > 1)
         if not matrix.possible_orders():
-            cause = (
-                f"Expected {[rows, columns // tiles.BLOCK]} or its padded form, found {list(scales.shape)}."
-            )
+            cause = f"Expected {[rows, matrix.blocks]} or its padded form, found {list(scales.shape)}."
             raise fault(scales.file, scales.name, cause, MATCH_CONFIG)
         return matrix
 
@@ -201,9 +237,9 @@ class Reader:
             raise fault(tensor.file, name, "Every smoothing factor must be positive and finite.", RECALIBRATE)
         return values
 
-    def _low_rank(self, place: Place, columns: int) -> tuple[Rows, Rows] | None:
-        down, up = f"{place.name}.svdquant_lora_a", f"{place.name}.svdquant_lora_b"
+    def _low_rank(self, home: RowMap, columns: int) -> tuple[Rows, Rows] | None:
+        down, up = f"{home.name}.svdquant_lora_a", f"{home.name}.svdquant_lora_b"
         if down not in self.tensors and up not in self.tensors:
             return None
         rank = max((*self.take(down, FLOATS).shape[:1], 1))
-        return whole(self.take(down, FLOATS, (rank, columns))), self.dense(up, place, (rank,))
+        return whole(self.take(down, FLOATS, (rank, columns))), self.dense(up, home, (rank,))

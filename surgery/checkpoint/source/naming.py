@@ -1,17 +1,18 @@
 """Recognizes a file's family and naming, and infers the config of a file that came without one."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import fault
-from surgery.checkpoint.model import architecture
-from surgery.checkpoint.model.architecture import Architecture, Place
+from surgery.checkpoint.model.architecture import Architecture, RowMap
+from surgery.checkpoint.model.from_recipe import build
 from surgery.checkpoint.model.recipe import Recipe, built_in
 
 PREFIXES = ("", "model.diffusion_model.", "diffusion_model.")
+SHARED_NAMES = 5  # unrelated models have a few names in common, such as `proj_out`
 GIVE_CONFIG = "Pass the transformer's diffusers config.json with --config."
 
 
@@ -22,44 +23,65 @@ class Naming:
     prefix: str
     original: bool
 
-    def place(self, model: Architecture, name: str) -> Place:
-        """Where the linear or tensor that diffusers calls `name` is stored."""
-        if self.original:
-            place = model.original[name]
-            return Place(self.prefix + place.name, place.total, place.rows)
-        rows = (model.linears.get(name) or model.tensors[name])[0]
-        return Place(self.prefix + name, rows, (range(rows),))
+    def linear(self, model: Architecture, name: str) -> RowMap:
+        """Where the linear that diffusers calls `name` is stored."""
+        rows = model.linears[name][0]
+        home = model.original_linears[name] if self.original else RowMap(name, rows, (range(rows),))
+        return replace(home, name=self.prefix + home.name)
+
+    def tensor(self, model: Architecture, name: str, tensors: dict[str, Stored]) -> str:
+        """The stored name of any other tensor: the first of its spellings that the file has."""
+        spellings = [name, *model.tied.get(name, ())]  # a file may hold a tied tensor only once
+        if self.original and model.recipe:
+            home, endings = model.original_tensors[name], model.recipe.original_endings
+            spellings = [home, *(home.removesuffix(a) + b for a, b in endings.items() if home.endswith(a))]
+        return self.prefix + next((key for key in spellings if self.prefix + key in tensors), spellings[0])
 
     def find(self, model: Architecture, name: str, tensors: dict[str, Stored]) -> Stored | None:
         """The stored tensor behind the state-dict key `name`."""
         if name in model.tensors:
-            return tensors.get(self.place(model, name).name)
+            return tensors.get(self.tensor(model, name, tensors))
         module, _, leaf = name.rpartition(".")
-        return tensors.get(f"{self.place(model, module).name}.{leaf}")
+        return tensors.get(f"{self.linear(model, module).name}.{leaf}")
 
 
 def _fullest(recipe: Recipe) -> Architecture:
     """One block of each kind and every optional part: enough to look names up."""
     settings = {key: value is False or value for key, value in recipe.defaults.items()}
     ones = [*recipe.optional, *(stack.count for stack in recipe.stacks.values())]
-    return architecture.build(recipe, settings | dict.fromkeys(ones, 1))
+    return build(recipe, settings | dict.fromkeys(ones, 1))
+
+
+def _best_naming(tensors: dict[str, Stored], model: Architecture) -> tuple[int, Naming]:
+    """The naming under which the file has the most of the model's tensors, and how many."""
+    names, kinds = model.shapes(), (False, True) if model.recipe else (False,)
+    namings = [Naming(prefix, original) for prefix in PREFIXES for original in kinds]
+    counts = [sum(naming.find(model, name, tensors) is not None for name in names) for naming in namings]
+    return max(counts), namings[counts.index(max(counts))]
+
+
+def find_naming(tensors: dict[str, Stored], model: Architecture, file: Path) -> Naming:
+    """How a file names the tensors of a known model."""
+    count, naming = _best_naming(tensors, _fullest(model.recipe) if model.recipe else model)
+    if count <= min(SHARED_NAMES, len(model.shapes()) // 2):
+        cause = f"The tensor names are not those of {model.model_class}."
+        remedy = (
+            "Use the config that came with these weights. A class without a recipe needs diffusers' names."
+        )
+        raise fault(file, next(iter(tensors), None), cause, remedy)
+    return naming
 
 
 def recognize(tensors: dict[str, Stored], recipe: Recipe | None, file: Path) -> tuple[Recipe, Naming]:
-    """The family and naming that account for the most tensors."""
-    recipes = [recipe] if recipe else list(built_in().values())
-    best, most = None, 5  # unrelated models share a few names, such as `proj_out`
-    for candidate in recipes:
-        model = _fullest(candidate)
-        names = model.shapes()
-        for naming in (Naming(prefix, original) for prefix in PREFIXES for original in (False, True)):
-            count = sum(naming.find(model, name, tensors) is not None for name in names)
-            if count > most:
-                best, most = (candidate, naming), count
-    if best is None:
-        cause = f"The tensor names are not those of a {' or '.join(r.family for r in recipes)} transformer."
-        raise fault(file, next(iter(tensors), None), cause, "Give a Wan 2.x or FLUX.1 transformer.")
-    return best
+    """The recipe and naming that account for the most tensors of a file without a config."""
+    families = [recipe] if recipe else list(built_in().values())
+    candidates = [candidate for family in families for candidate in (family, *family.variants.values())]
+    found = [(*_best_naming(tensors, _fullest(candidate)), candidate) for candidate in candidates]
+    count, naming, best = max(found, key=lambda entry: entry[0])
+    if count <= SHARED_NAMES:
+        cause = f"The tensor names are not those of a {' or '.join(r.family for r in families)} transformer."
+        raise fault(file, next(iter(tensors), None), cause, f"Any other needs its config. {GIVE_CONFIG}")
+    return best, naming
 
 
 def infer_config(recipe: Recipe, naming: Naming, tensors: dict[str, Stored], file: Path) -> dict[str, Any]:
@@ -77,8 +99,7 @@ def infer_config(recipe: Recipe, naming: Naming, tensors: dict[str, Stored], fil
             cause = f"`{key}` cannot be inferred: this tensor is missing or has an unusual shape."
             raise fault(file, tensor.name if tensor else rule.tensor, cause, GIVE_CONFIG)
     for name, stack in recipe.stacks.items():
-        block = re.compile(
-            re.escape(naming.prefix + (stack.original if naming.original else name)) + r"\.([0-9]{1,9})\."
-        )
+        stored = stack.original if naming.original and stack.original else name
+        block = re.compile(re.escape(naming.prefix + stored) + r"\.([0-9]{1,9})\.")
         config[stack.count] = max((int(m[1]) + 1 for key in tensors if (m := block.match(key))), default=0)
     return config

@@ -1,0 +1,75 @@
+"""One quantized transformer of a source, whatever its layout, as planning and packing read it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from surgery.checkpoint.descriptors import Segment
+from surgery.checkpoint.files.tensors import Weights
+from surgery.checkpoint.files.values import finite_chunks
+from surgery.checkpoint.findings import Findings
+from surgery.checkpoint.format import tiles
+from surgery.checkpoint.model.architecture import Architecture
+from surgery.checkpoint.source.block_scales import block_scale_bands
+from surgery.checkpoint.source.declared import Declared
+from surgery.checkpoint.source.layout import Layout, Matrix
+from surgery.checkpoint.source.linears import Packed, Rows
+
+
+@dataclass
+class Source:
+    """A transformer under diffusers' names. It is complete if reading it found no fault."""
+
+    config: dict[str, Any]
+    model: Architecture
+    weights: Weights
+    declared: Declared | None
+    layout: Layout
+    repair: bool
+    dense: dict[str, Rows] = field(default_factory=dict)  # by state-dict key; every bias is here
+    packed: dict[str, Packed] = field(default_factory=dict)  # by module
+    ignored: set[str] = field(default_factory=set)
+    orders: dict[Matrix, str] = field(default_factory=dict)
+    amax: dict[str, np.ndarray] = field(default_factory=dict)  # Q, K and V, by attention module
+    repaired: dict[Segment, int] = field(default_factory=dict)  # the NaN block scales that were read
+
+    def block_scales(self, segment: Segment) -> Iterator[np.ndarray]:
+        """A segment's NVFP4 block scales, some rows at a time: checked, row-major and without padding."""
+        linear, repaired = self.packed[segment.name], 0
+        matrix = linear.matrix
+        assert matrix is not None
+        swizzled = self.orders.get(matrix) == "swizzled"
+        for rows in linear.codes.of(segment).rows:
+            for band, count in block_scale_bands(matrix.scales, swizzled, rows, matrix.blocks, self.repair):
+                repaired += count
+                yield band
+        if repaired:
+            self.repaired[segment] = repaired
+
+    def report_repairs(self, findings: Findings) -> None:
+        for name, linear in self.packed.items():
+            count = sum(count for segment, count in self.repaired.items() if segment.name == name)
+            if linear.matrix and count:
+                scales = linear.matrix.scales
+                cause = f"--repair replaces its NaN block scales ({count:,}) by 448."
+                findings.add("warning", scales.file, scales.name, cause, "The source stays as it is.")
+
+    def scan(self, findings: Findings, advance: Callable[[int], object]) -> None:
+        """Reads every value that can be wrong. Any byte is a valid pair of NVFP4 codes."""
+        self.repaired.clear()
+        parts = list(self.dense.values())
+        for name, linear in self.packed.items():
+            parts += linear.low_rank or ()
+            if linear.matrix is None:
+                parts.append(linear.codes)
+                continue
+            with findings.collect():
+                for band in self.block_scales(Segment(name, linear.codes.shape[0])):
+                    advance(band.size * (1 + tiles.BLOCK // 2))
+        for part in parts:
+            with findings.collect():
+                for chunk in finite_chunks(part.tensor, part.rows):
+                    advance(chunk.size)
+        self.report_repairs(findings)
