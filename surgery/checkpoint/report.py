@@ -53,7 +53,7 @@ class Summary:
         return "fused" if self.family else "generic"
 
     def to_dict(self, with_plan: bool) -> dict[str, Any]:
-        entries = asdict(self) | {"level": self.level}
+        entries: dict[str, Any] = asdict(self) | {"level": self.level}
         if not with_plan:
             del entries["plan"]
         elif self.plan:

@@ -88,18 +88,46 @@ def only(path, severity, **options):
     return finding
 
 
+def by_linear(layer, rows):
+    """Something with a layer's rows, as the rows of each segment."""
+    if not layer.interleave:
+        return rows.split([segment.rows for segment in layer.segments])
+    turns = rows.unflatten(0, (-1, len(layer.segments), layer.interleave))
+    return [part.flatten(0, 1) for part in turns.unbind(1)]
+
+
+def gather(plan, rows_of):
+    """`rows_of(layer)` for each layer, sorted back into the model's linears."""
+    parts = {}
+    for layer in plan.layers:
+        for segment, rows in zip(layer.segments, by_linear(layer, rows_of(layer)), strict=True):
+            parts.setdefault(segment.name, {})[segment.start] = rows
+    return {name: torch.cat([found[start] for start in sorted(found)]) for name, found in parts.items()}
+
+
 def decoded_weights(folder):
     """The FP32 weight of each packed linear, under its diffusers name."""
-    tensors, weights = load_tensors(folder), {}
-    for layer in load_plan(folder).layers:
+    tensors = load_tensors(folder)
+
+    def decode(layer):
         codes = tensors[f"{layer.name}.codes"]
+        scales = formats.from_bits(tensors[f"{layer.name}.weight_scale_bits"])
         if layer.format == "nvfp4":
             values = formats.decode_nvfp4(codes, tensors[f"{layer.name}.block_scales"])
         else:
             values = formats.decode_e4m3(codes)
-        scales = formats.from_bits(tensors[f"{layer.name}.weight_scale_bits"])
-        parts = values[:, : layer.in_features].split([segment.rows for segment in layer.segments])
-        weights |= {
-            s.name: part * scale for s, part, scale in zip(layer.segments, parts, scales, strict=True)
-        }
-    return weights
+        if layer.interleave and not layer.row_scales:
+            scales = scales[torch.arange(len(codes)) // layer.interleave % len(scales)]
+        elif not layer.row_scales:
+            scales = scales.repeat_interleave(torch.tensor([segment.rows for segment in layer.segments]))
+        assert not values[:, layer.in_features :].any()
+        return values[:, : layer.in_features] * scales[:, None]
+
+    return gather(load_plan(folder), decode)
+
+
+def assert_close_weights(found, expected):
+    """Two decoders multiply the same three factors in different orders: two roundings each."""
+    assert found
+    for name, weight in found.items():
+        torch.testing.assert_close(weight, expected[name], rtol=2**-22, atol=0, msg=name)

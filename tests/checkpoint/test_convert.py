@@ -200,6 +200,10 @@ def test_recipes_describe_diffusers_models(family, config):
     model = describe_recipe(recipe, config, "config.json")
     assert model.shapes() == {name: tuple(tensor.shape) for name, tensor in stock.state_dict().items()}
     assert set(model.linears) == {n for n, m in stock.named_modules() if isinstance(m, torch.nn.Linear)}
+    modules = dict(stock.named_modules())
+    for norm in (site.producer for site in model.sites if site.producer.kind == "layer_norm"):
+        assert isinstance(module := modules[norm.module], torch.nn.LayerNorm)
+        assert (module.eps, module.elementwise_affine) == (norm.eps, norm.affine)
     assert {key for key in stock.config if key[0] != "_"} == {*model.settings, *recipe.unused}
     in_blocks = [name for name in model.linears if "blocks." in name]
     assert sorted(name for site in model.sites for name in site.linears) == sorted(in_blocks)

@@ -1,6 +1,7 @@
 """The output appears whole or not at all, and nothing else is touched."""
 
 import errno
+import os
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,7 @@ from surgery.checkpoint import convert as converting
 from surgery.checkpoint.cache import ensure_converted
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
-from surgery.checkpoint.files import write
+from surgery.checkpoint.files import staging, write
 from surgery.errors import CheckpointError, SurgeryError
 from tests.checkpoint.editing import WEIGHTS, edit_tensors, load_tensors, snapshot
 
@@ -105,6 +106,21 @@ def test_a_second_conversion_does_not_disturb_the_first(export, tmp_path, monkey
     convert(export("wan_small_nvfp4"), out)
     assert rivals[0].returncode == 1 and "Another conversion" in rivals[0].stderr
     assert check(out).transformers[0].origin.algorithm == "NVFP4" and names(tmp_path) == ["out"]
+
+
+def test_windows_syncs_files_but_no_folders(export, tmp_path, monkeypatch):
+    opened, real_open = {}, os.open
+
+    def as_on_windows(path, flags):
+        if os.path.isdir(path):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        opened[path.name] = flags
+        return real_open(path, flags)
+
+    monkeypatch.setattr(staging, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(staging, "os", SimpleNamespace(**vars(os) | {"open": as_on_windows}))
+    convert(export("wan_small_nvfp4"), tmp_path / "out")
+    assert opened == dict.fromkeys(names(tmp_path / "out"), os.O_RDWR)
 
 
 @pytest.mark.parametrize("where", [".", "inside", "transformer", "..", "../link", "../link/inside"])

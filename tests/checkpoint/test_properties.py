@@ -188,6 +188,21 @@ def test_mutated_headers(editable, lone):
     run()
 
 
+def test_mutated_configs_of_a_class_without_a_recipe(editable):
+    source = editable("flux2")
+    original = load_config(source)
+    settings_only = {key: value for key, value in original.items() if key != "quantization_config"}
+
+    @settings(seeded, max_examples=30)
+    @given(st.data())
+    def run(data):
+        changed = mutate(data, settings_only) | {"quantization_config": original["quantization_config"]}
+        (source / "config.json").write_text(json.dumps(changed))
+        assert_orderly(source)
+
+    run()
+
+
 def test_mutated_recipes(export, tmp_path):
     lines, recipe = (
         (resources.folder("recipes") / "wan.toml").read_text().splitlines(),
@@ -221,18 +236,18 @@ def test_mutated_recipes(export, tmp_path):
     run()
 
 
-def test_mutated_descriptors_never_pass(converted, tmp_path):
-    out = copy_of(converted("wan_small_fp8attn"), tmp_path / "edited")
+@pytest.mark.parametrize(("name", "examples"), [("wan_small_fp8attn", 150), ("flux2", 50), ("version 1", 50)])
+def test_mutated_descriptors_never_pass(converted, tmp_path, name, examples):
+    version_1 = Path(__file__).resolve().parents[1] / "data" / "format-v1" / "wan"
+    out = copy_of(version_1 if name == "version 1" else converted(name), tmp_path / "edited")
     config = load_config(out)
     original = config["quantization_config"]
-    descriptors = {
-        key: original[key]
-        for key in ("model_class", "family", "architecture", "blocks", "groups", "attention", "checksums")
-    }
+    keys = ("model_class", "family", "architecture", "blocks", "groups", "layers", "attention", "checksums")
+    descriptors = {key: original[key] for key in keys if original.get(key)}
     rest = {key: value for key, value in original.items() if key not in descriptors}
     expected = check(out).transformers[0].plan
 
-    @settings(seeded, max_examples=150)
+    @settings(seeded, max_examples=examples)
     @given(st.data())
     def run(data):
         changed = mutate(data, descriptors)

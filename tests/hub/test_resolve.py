@@ -55,6 +55,14 @@ def test_transformers_only(hub):
     assert hub.fetched == {"model_index.json"} | NOTICES | EXPERTS
 
 
+def test_a_controlnet_counts_among_the_transformers(hub):
+    index = INDEX | {"controlnet": ["diffusers", "FluxControlNetModel"]}
+    controlnet = contents("controlnet/config.json", f"controlnet/{WEIGHTS}")
+    hub.publish("lab/wan", PIPELINE | controlnet | {"model_index.json": json.dumps(index).encode()})
+    resolve("lab/wan", transformers_only=True)
+    assert hub.fetched == {"model_index.json", *NOTICES, *EXPERTS, *controlnet}
+
+
 @pytest.mark.parametrize(
     ("src", "subfolder"), [("lab/wan", "transformer_2"), ("lab/wan/transformer_2/", None)]
 )
