@@ -47,6 +47,7 @@ def ensure_converted(
     stats = [(os.path.realpath(file), file.stat()) for file in job.inputs()]
     state = [
         FORMAT_VERSION,
+        [source.model.family for source in job.sources.values()],  # a class may have gained a recipe
         [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats],
     ]
     home = resources.cache_folder("converted") / hashing.of_json(request)

@@ -1,4 +1,4 @@
-"""The gate, merging and sharing, layer by layer."""
+"""Fusing, merging and sharing, layer by layer."""
 
 import json
 

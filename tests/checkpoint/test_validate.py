@@ -156,6 +156,9 @@ def test_an_edited_architecture_fails_at_load(converted):
     with edit_json(out / "config.json") as config:
         config |= {"num_attention_heads": 2, "attention_head_dim": 64}  # the shapes stay the same
     fails(out, "`num_attention_heads` is 2")
+    with edit_json(out / "config.json") as config:
+        config |= {"num_attention_heads": 1.0, "attention_head_dim": 128}  # equal, but diffusers would raise
+    fails(out, "`num_attention_heads` should be an integer")
 
 
 @pytest.mark.parametrize("which", ["config", "first shard", "last shard", "saved again"])

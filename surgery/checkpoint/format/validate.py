@@ -70,7 +70,7 @@ def _describe(config: Config, model_config: dict[str, Any], file: Path) -> Archi
 def _edits(config: Config, model: Architecture, model_config: dict[str, Any], file: Path) -> Iterator[str]:
     """How the config.json beside the weights differs from the one that they were converted with."""
     found = {key: model_config.get(key, ...) for key in model.settings}
-    if found != model.settings:  # perhaps only in spelling, or in leaving out a default
+    if repr(found) != repr(model.settings):  # perhaps only in spelling, or in leaving out a default
         found = _describe(config, model_config, file).settings
     found["_class_name"] = model_config.get("_class_name")
     for key, value in (model.settings | {"_class_name": model.model_class}).items():
