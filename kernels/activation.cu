@@ -1,19 +1,22 @@
-// The elementwise producer, and with no option the standalone quantizer:
+// A GEMM's epilogue as a kernel of its own, and with no option the plain quantizer:
 //
-//   out = round(round(gelu_tanh(round(x + addend))) * smoothing)     ADD, GELU, SMOOTH
+//   y   = round(gelu_tanh(x))             GELU
+//   y   = round(residual + y * gate)      RESIDUAL, GATE
+//   out = round(y * smoothing)            SMOOTH
 //
 // A warp covers 512 columns of ROWS rows, 16 columns a thread, and loads them all before it computes.
+#include "modulation.cuh"
 #include "store.cuh"
 
 constexpr int WARPS = 8, ROWS = 2;
 
 struct Params {
-  Rows<const u16> x, addend;
+  Rows<const u16> x, residual;
+  ModulationRow gate;
   const float* smoothing;
   i64 tokens, width, strips;
   Store store;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) activation(const __grid_constant__ Params p) {
   const u32 batch = blockIdx.y, tokens = p.tokens;
@@ -22,13 +25,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) activation(const __grid
   const bool active = column < p.width;
   await_predecessor();
 
-  Packed<16> x[ROWS], addend[ROWS];
+  Packed<16> x[ROWS], residual[ROWS];
   UNROLL for (int r = 0; r < ROWS; ++r) {
     if (!active || first + r >= tokens) break;
     x[r] = Packed<16>::load(p.x.row(batch, first + r) + column);
-    if constexpr (ADD) addend[r] = Packed<16>::load(p.addend.row(batch, first + r) + column);
+    if constexpr (RESIDUAL) residual[r] = Packed<16>::load(p.residual.row(batch, first + r) + column);
   }
   const Writer writer(p.store);
+  float gate[16] = {};
 
   UNROLL for (int r = 0; r < ROWS; ++r) {
     if (first + r >= tokens) break;
@@ -39,20 +43,19 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) activation(const __grid
     }
     float v[16], other[16];
     x[r].to(v);
-    if constexpr (ADD) {
-      addend[r].to(other);
-      UNROLL for (int i = 0; i < 16; ++i) v[i] += other[i];
-    }
-    if constexpr (GELU) {
-      if constexpr (ADD) round_values(v);
-      UNROLL for (int i = 0; i < 16; ++i) v[i] = gelu_tanh(v[i]);
+    if constexpr (GELU) UNROLL for (int i = 0; i < 16; ++i) v[i] = gelu_tanh(v[i]);
+    if constexpr (RESIDUAL) {
+      if constexpr (GELU) round_values(v);
+      if (GATE && (r == 0 || p.gate.values.token_stride)) p.gate.load(gate, batch, first + r, column);
+      residual[r].to(other);
+      UNROLL for (int i = 0; i < 16; ++i) v[i] = other[i] + (GATE ? __fmul_rn(v[i], gate[i]) : v[i]);
     }
     if constexpr (SMOOTH) {
-      if constexpr (ADD || GELU) round_values(v);
+      if constexpr (GELU || RESIDUAL) round_values(v);
       load_values(other, p.smoothing + column);
       UNROLL for (int i = 0; i < 16; ++i) v[i] *= other[i];
     }
-    writer.write(row, column, ADD || GELU || SMOOTH ? Packed<16>::from(v) : x[r]);
+    writer.write(row, column, GELU || RESIDUAL || SMOOTH ? Packed<16>::from(v) : x[r]);
   }
   writer.pad_rows();
 }

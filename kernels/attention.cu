@@ -29,12 +29,12 @@ struct Params {
   const u8* v;
   // INT8: [batch, head, query], [batch, head, tile, 4] and [batch, head, 128]. Otherwise one each.
   const float *q_scale, *k_scale, *v_scale;
+  const int* key_lengths;
   i64 batch, heads, queries, keys;
   Store store;
 
   DEVICE u32 tiles() const { return (u32(keys) + TILE - 1) / TILE; }
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // A stage holds a step's K and the previous step's V; a set's first stage brings its Q too. The very
 // first has no V before it, the last no K, and an odd tile no partner: each repeats one that is not used.
@@ -58,7 +58,8 @@ DEVICE void produce(const Params& p, Shared shared) {
   for (;; ++n) {
     const Work work(p, n);
     if (!work.exists) break;
-    _Pragma("unroll 1") for (u32 tile = 0; tile < tiles; tile += 2) {
+    const u32 keys = work.keys(p);
+    _Pragma("unroll 1") for (u32 tile = 0; tile * TILE < keys; tile += 2) {
       const Barrier full = fill(work.batch, work.head, tile, tile ? 0 : TILE_BYTES);
       v_tile = work.plane * tiles + tile, v_last = work.plane * tiles + tiles - 1;
       if (tile) continue;
@@ -120,7 +121,7 @@ DEVICE void finish(const Params& p, const Work& work, const float (&total)[66], 
     if constexpr (INT8) load_values(scale, p.v_scale + work.plane * 128 + channel);
     UNROLL for (int h = 0; h < 2; ++h) {
       const u32 query = work.first_query + row + 8 * h;
-      const float gain = __fdividef(v_scale, total[64 + h]);
+      const float gain = work.has_keys(p) ? __fdividef(v_scale, total[64 + h]) : 0;
       float v[16];
       UNROLL for (int i = 0; i < 16; ++i) v[i] = total[32 * run + i / 2 * 4 + 2 * h + i % 2] * gain * (INT8 ? scale[i] : 1);
       if (query < u32(p.queries))
@@ -136,7 +137,7 @@ DEVICE void consume(const Params& p, Shared shared) {
   float total[66] = {};         // 64 of the output, then the two row sums
   Softmax softmax = {};
   Ring<STAGES> ring;
-  u32 set = 0, tile = 0;
+  u32 set = 0, tile = 0, keys = p.keys;
 #if INT8
   u32 first_tile = 0;
 #else
@@ -149,6 +150,7 @@ DEVICE void consume(const Params& p, Shared shared) {
     shared.full(ring.stage).wait(ring.lap);
     if (tile == 0) {
       take_queries(q, shared, warp);
+      if constexpr (KEY_LENGTHS) keys = Work(p, set).keys(p);
 #if INT8
       const Work work(p, set);
       const u32 plane = work.exists ? work.plane : 0;
@@ -182,7 +184,7 @@ DEVICE void consume(const Params& p, Shared shared) {
     mma_wait<0>(scores);
     release<CLUSTER>(shared.empty(ring.stage));
 
-    const int valid = int(p.keys) - int(tile * TILE);
+    const int valid = int(keys) - int(tile * TILE);
     if (valid >= STEP) softmax.weigh<false>(weights, scores, 0);
     else softmax.weigh<true>(weights, scores, valid - int(lane % 4 * 2));
 

@@ -44,6 +44,14 @@ struct Work {
     batch = plane / u32(p.heads), head = plane % u32(p.heads);
     exists = batch < u32(p.batch);
   }
+
+  // With KEY_LENGTHS a sample sees only its first keys. One that has none visits the first, and stores zeros.
+  template <typename Params>
+  DEVICE u32 keys(const Params& p) const {
+    return KEY_LENGTHS && exists ? min(max(p.key_lengths[batch], 1), int(p.keys)) : u32(p.keys);
+  }
+  template <typename Params>
+  DEVICE bool has_keys(const Params& p) const { return !KEY_LENGTHS || p.key_lengths[batch] > 0; }
 };
 
 // The right to issue MMAs, which the two warpgroups hand back and forth through named barriers.

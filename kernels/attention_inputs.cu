@@ -16,13 +16,13 @@
 constexpr float SMALLEST_RANGE = 1e-12f;
 
 struct Params {
-  Rows<const u16> q, k, v[2];  // V is the concatenation of two parts
+  Rows<const u16> q, k, v, more_v;  // V is the concatenation of two parts
+  const int* key_lengths;
   i64 queries, keys, first_part, heads, splits;
   float* partial;  // [batch, head, split, (K, V), 128]
   u8 *q_codes, *k_codes, *v_tiles;
   float *q_scale, *k_scale, *v_scale;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 enum Role { VALUES, KEYS, QUERIES };
 
@@ -38,6 +38,8 @@ struct Tile {
   u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
 
   DEVICE u32 token(int i) const { return index * 128 + warp * 16 + i; }
+  // As in attention.cuh. The keys past a sample's length count as missing.
+  DEVICE u32 length() const { return KEY_LENGTHS ? min(max(p.key_lengths[blockIdx.y], 1), int(p.keys)) : u32(p.keys); }
   DEVICE u64 plane() const { return u64(blockIdx.y) * p.heads + head; }
 
   template <Role ROLE>
@@ -45,17 +47,17 @@ struct Tile {
     const u32 first = p.first_part;
     return (ROLE == QUERIES ? p.q.row(blockIdx.y, t)
             : ROLE == KEYS  ? p.k.row(blockIdx.y, t)
-            : t < first     ? p.v[0].row(blockIdx.y, t)
-                            : p.v[1].row(blockIdx.y, t - first)) + head * 128;
+            : t < first     ? p.v.row(blockIdx.y, t)
+                            : p.more_v.row(blockIdx.y, t - first)) + head * 128;
   }
 
   // Rows past the last are zeros. Nearly every warp's are all there and evenly spaced, which spares most of the arithmetic.
   template <Role ROLE>
   DEVICE void load(Packed<4> (&x)[16]) const {
-    const u32 tokens = ROLE == QUERIES ? p.queries : p.keys, first = p.first_part;
+    const u32 tokens = ROLE == QUERIES ? u32(p.queries) : length(), first = p.first_part;
     if (token(15) < tokens && (ROLE != VALUES || (token(0) < first) == (token(15) < first))) {
       const u16* at = row<ROLE>(token(0)) + lane * 4;
-      const i64 stride = (ROLE == QUERIES ? p.q : ROLE == KEYS ? p.k : p.v[token(0) >= first]).token_stride;
+      const i64 stride = (ROLE == QUERIES ? p.q : ROLE == KEYS ? p.k : token(0) < first ? p.v : p.more_v).token_stride;
       UNROLL for (int i = 0; i < 16; ++i, at += stride) x[i] = Packed<4>::load(at);
     } else {
       UNROLL for (int i = 0; i < 16; ++i) x[i] = token(i) < tokens ? Packed<4>::load(row<ROLE>(token(i)) + lane * 4) : Packed<4>{};
@@ -130,16 +132,17 @@ struct Tile {
     load<KEYS>(x);
     float mean[4] = {};
     statistic<KEYS>(mean);
-    UNROLL for (int c = 0; c < 4; ++c) mean[c] = __fdividef(mean[c], float(u32(p.keys)));
+    UNROLL for (int c = 0; c < 4; ++c) mean[c] = __fdividef(mean[c], float(length()));
     const auto centred = [&](int i, float (&v)[4]) {
       x[i].to(v);
       UNROLL for (int c = 0; c < 4; ++c) v[c] -= mean[c];
     };
+    const u32 valid = length();
     u32 largest[4] = {};
     UNROLL for (int i = 0; i < 16; ++i) {
       float v[4];
       centred(i, v);
-      if (token(i) < p.keys) UNROLL for (int c = 0; c < 4; ++c) largest[i % 8 / 2] = max(largest[i % 8 / 2], magnitude(v[c]));
+      if (token(i) < valid) UNROLL for (int c = 0; c < 4; ++c) largest[i % 8 / 2] = max(largest[i % 8 / 2], magnitude(v[c]));
     }
     UNROLL for (int g = 0; g < 4; ++g) largest[g] = __reduce_max_sync(WARP, largest[g]);
     if (lane == 0) ranges[warp] = make_uint4(largest[0], largest[1], largest[2], largest[3]);

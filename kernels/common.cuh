@@ -2,7 +2,7 @@
 //
 // No toolkit header is included, so NVRTC needs none on the user's machine. HALF selects the
 // model's dtype: 0 is BF16 and 1 is FP16. Two such values in a register are a "pair", the even
-// column in the low half. Each kernel takes one struct of 8-byte fields, PARAMS_BYTES in all.
+// column in the low half. Each kernel takes one struct, `Params`.
 #pragma once
 
 #ifndef HALF
@@ -16,6 +16,9 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+// The launcher appends one of these for each field that it fills in. NVRTC has no `offsetof`.
+#define CHECK_FIELD(field, offset, size) \
+  static_assert(__INTADDR__(&((Params*)0)->field) == offset && sizeof(Params::field) == size, #field)
 
 using u8 = unsigned char;
 using u16 = unsigned short;

@@ -1,10 +1,12 @@
 // The FP8 GEMM for Hopper:
 //
-//   y = round(factor * alpha[segment] * (x @ w^T) + low @ up^T + bias)                 LOW_RANK
+//   y = round(w_scale[segment] * x_scale * factor * (x @ w^T) + low @ up^T + bias)     LOW_RANK
 //   store(round(gelu(y)))  GELU      or     store(round(residual + y * gate))  RESIDUAL, GATE
 //
 // x is E4M3 [rows, K] and w is E4M3 [channels, K]; channels is a multiple of 128. A LoRA's factors,
 // low and up, are 16-bit: they pass through the same ring, 64 ranks a step, into the same accumulator.
+//
+// PER_ROW: the residual or the gate is not one sample's, so each row finds its own.
 //
 // A block is persistent and takes tiles of 128 channels by TOKENS rows. It computes the transpose,
 // w x^T, since an MMA's second dimension is free: TOKENS is chosen to fill the last wave. Three
@@ -19,35 +21,28 @@
 // But the pass need not be a kernel: warps that have nothing to do here expand a later GEMM's weight.
 #include "expand.cuh"
 #include "hopper.cuh"
+#include "modulation.cuh"
 #include "store.cuh"
 
 constexpr int W_BYTES = 128 * 128, STAGE_BYTES = W_BYTES + TOKENS * 128;
 constexpr int Y_AT = STAGES * STAGE_BYTES, BARRIERS_AT = Y_AT + TOKENS * 256, TAKEN_AT = BARRIERS_AT + 16 * (STAGES + 1);
 static_assert(TOKENS % 16 == 0 && TAKEN_AT + 4 <= SHARED_BYTES);
 
-#if FLOAT_GATE
-using Gate = float;
-#else
-using Gate = u16;
-#endif
-
 struct Params {
-  Expansion guest;  // all zeros for none
+  Expansion prefetch;  // of a later GEMM's weight; all zeros for none
   TensorMap x, w;
 #if LOW_RANK
   TensorMap low, up;  // low is [rows, part, rank]: each part of the channels has its own
 #endif
-  const float* alpha;
+  const float *x_scale, *w_scale;
   const u16* bias;
   Rows<const u16> residual;
-  Rows<const Gate> gate;  // at the gate's row; a stride is zero where the gate is shared
-  const float* table;     // likewise, or null
-  i64 tokens;             // rows per sample
+  ModulationRow gate;
+  i64 tokens;  // rows per sample
   i64 channels, steps, segment_channels, group, rank_steps, part_channels;
-  alignas(8) float factor;
+  float factor;
   Store store;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 extern __shared__ __align__(1024) u8 memory[];
 
@@ -99,15 +94,15 @@ DEVICE void load(const Params& p, Shared shared) {
   }
 }
 
-// The block's pieces of the guest expansion go to whichever warps ask, a part at a time. False once none is left.
-DEVICE bool serve_guest(const Params& p) {
-  if (!p.guest.rows) return false;
+// The block's pieces of the prefetched expansion go to whichever warps ask, a part at a time. False once none is left.
+DEVICE bool prefetch_expansion(const Params& p) {
+  if (!p.prefetch.rows) return false;
   u32 taken = 0;
   if (threadIdx.x % 32 == 0) taken = atomicAdd(reinterpret_cast<u32*>(memory + TAKEN_AT), 1);
   taken = __shfl_sync(WARP, taken, 0);
   const u32 piece = blockIdx.x + taken / 8 * gridDim.x;
-  if (piece >= p.guest.pieces()) return false;
-  expand_part<true>(p.guest, piece, taken % 8);
+  if (piece >= p.prefetch.pieces()) return false;
+  expand_part<true>(p.prefetch, piece, taken % 8);
   return true;
 }
 
@@ -124,20 +119,15 @@ DEVICE void finish(const Params& p, const Tile& tile, u32 thread) {
   const u32 height = min(u32(p.store.rows) - tile.row, TOKENS);
   const Writer writer(p.store);
   float gate[N];
-  const auto load_gate = [&](u32 row) {
-    float table[N] = {};
-    load_values(gate, p.gate.row(row / tokens, row % tokens) + column);
-    if (p.table) load_values(table, p.table + column);
-    UNROLL for (int i = 0; i < N; ++i) gate[i] += table[i];
-  };
-  if constexpr (GATE && !SEVERAL) load_gate(0);
+  const auto load_gate = [&](u32 row) { p.gate.load(gate, row / tokens, row % tokens, column); };
+  if constexpr (GATE && !PER_ROW) load_gate(0);
 
   _Pragma("unroll 1") for (u32 first = thread / (128 / N); first < height; first += BATCH * ROWS) {
     Packed<N> y[BATCH], residual[BATCH];
     UNROLL for (int b = 0; b < BATCH; ++b) {
       const u32 token = min(first + b * ROWS, height - 1), row = tile.row + token;
       if constexpr (RESIDUAL)
-        residual[b] = Packed<N>::load((SEVERAL ? p.residual.row(row / tokens, row % tokens) : p.residual.row(0, row)) + column);
+        residual[b] = Packed<N>::load((PER_ROW ? p.residual.row(row / tokens, row % tokens) : p.residual.row(0, row)) + column);
       UNROLL for (int c = 0; c < N / 8; ++c) {
         const auto eight = Packed<8>::load(memory + y_offset(token, chunk + c));
         UNROLL for (int i = 0; i < 4; ++i) y[b].pair[4 * c + i] = eight.pair[i];
@@ -149,7 +139,7 @@ DEVICE void finish(const Params& p, const Tile& tile, u32 thread) {
       float v[N], stream[N];
       y[b].to(v);
       if constexpr (GELU) UNROLL for (int i = 0; i < N; ++i) v[i] = gelu_tanh(v[i]);
-      if constexpr (GATE && SEVERAL) load_gate(row);
+      if constexpr (GATE && PER_ROW) load_gate(row);
       if constexpr (RESIDUAL) {
         residual[b].to(stream);
         UNROLL for (int i = 0; i < N; ++i) v[i] = stream[i] + (GATE ? __fmul_rn(v[i], gate[i]) : v[i]);
@@ -164,10 +154,10 @@ DEVICE void finish_tiles(const Params& p, Shared shared) {
   const u32 thread = threadIdx.x % 128, count = Tile::count(p);
   for (u32 n = 0; n < count; ++n) {
     const Tile tile(p, n);
-    if constexpr (RESIDUAL && !SEVERAL)
+    if constexpr (RESIDUAL && !PER_ROW)
       for (u32 i = thread; i < 2 * TOKENS && tile.row + i / 2 < u32(p.store.rows); i += 128)
         asm volatile("prefetch.global.L2 [%0];" :: "l"(p.residual.row(0, tile.row + i / 2) + tile.channel + i % 2 * 64));
-    while (!__any_sync(WARP, shared.full(Y_SLOT).passed(n % 2)) && serve_guest(p)) {}
+    while (!__any_sync(WARP, shared.full(Y_SLOT).passed(n % 2)) && prefetch_expansion(p)) {}
     shared.full(Y_SLOT).wait(n % 2);
     if (n + 1 == count) return finish<384>(p, tile, 256 + thread);
     finish<128>(p, tile, thread);
@@ -188,7 +178,7 @@ static_assert(MMA_TOKENS <= 192 && PARTS * MMA_TOKENS == TOKENS);
 using Sums = u32[PARTS][96];
 
 // Takes `steps` stages from the ring: E4M3 ones that start the sums, or 16-bit ones that add to them.
-template <bool WIDE>
+template <bool IS_16BIT>
 DEVICE void accumulate(Sums& sums, Shared shared, Ring<STAGES>& ring, u32 steps, u32 warp) {
   u32 previous = 0;
   _Pragma("unroll 1") for (u32 step = 0; step < steps; ++step, ring.advance()) {
@@ -199,8 +189,8 @@ DEVICE void accumulate(Sums& sums, Shared shared, Ring<STAGES>& ring, u32 steps,
       UNROLL for (int part = 0; part < PARTS; ++part) {
 #define ISSUE(types, options) \
   asm volatile(MMA(MMA_TOKENS, types, options) : MMA_64("+r", sums[part]), MMA_32("+r", sums[part], 64) \
-               : "l"(descriptor(w + 2 * i)), "l"(descriptor(x + 2 * i + part * MMA_TOKENS * 8)), "r"(WIDE | i | step))
-        if constexpr (!WIDE) ISSUE("k32.f32.e4m3.e4m3", "1, 1");
+               : "l"(descriptor(w + 2 * i)), "l"(descriptor(x + 2 * i + part * MMA_TOKENS * 8)), "r"(IS_16BIT | i | step))
+        if constexpr (!IS_16BIT) ISSUE("k32.f32.e4m3.e4m3", "1, 1");
         else if constexpr (HALF) ISSUE("k16.f32.f16.f16", "1, 1, 0, 0");
         else ISSUE("k16.f32.bf16.bf16", "1, 1, 0, 0");
       }
@@ -218,7 +208,7 @@ DEVICE void multiply(const Params& p, Shared shared) {
   Ring<STAGES> ring;
   for (u32 n = 0; n < count; ++n) {
     const u32 channel = Tile(p, n).channel + warp * 16 + lane / 4;
-    const float alpha = p.alpha[channel / u32(p.segment_channels)];
+    const float alpha = p.w_scale[channel / u32(p.segment_channels)] * *p.x_scale;
     const u32 bias[2] = {p.bias ? p.bias[channel] : 0u, p.bias ? p.bias[channel + 8] : 0u};
     Sums sums;
     accumulate<false>(sums, shared, ring, p.steps, warp);
@@ -269,14 +259,14 @@ gemm_fp8(const __grid_constant__ Params p) {
   if (threadIdx.x < 256) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 168;");
     multiply(p, shared);
-    while (serve_guest(p)) {}
+    while (prefetch_expansion(p)) {}
   } else if (threadIdx.x < 384) {
     finish_tiles(p, shared);
-    while (serve_guest(p)) {}
+    while (prefetch_expansion(p)) {}
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
     if (threadIdx.x >= 416) {
-      while (serve_guest(p)) {}
+      while (prefetch_expansion(p)) {}
     } else if (elected()) {
       load(p, shared);
     }

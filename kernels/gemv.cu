@@ -1,6 +1,6 @@
 // A few rows against packed NVFP4 weights, which are read once and never expanded:
 //
-//   out = alpha * (quantize(round(silu(x))) @ W^T) + bias + offset     SILU, QUANTIZE; FP32 out
+//   out = scales * (quantize(round(silu(x))) @ W^T) + bias + offset     SILU, QUANTIZE; FP32 out
 //
 // Decoding is the only arithmetic left to the ALUs: 16 weight rows are the A operand of a tensor
 // core MMA and up to 8 samples its B operand. Code x block scale is exact in 16 bits on both sides.
@@ -17,12 +17,11 @@ struct Params {
   const u16* x;
   i64 x_stride;
   const u8 *codes, *block_scales;
-  const float *input_scale, *alpha, *offset;
+  const float *input_scale, *weight_scale, *offset;
   const u16* bias;
   float* out;
   i64 samples, rows, width, padded_width, segment_rows;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 DEVICE Packed<16> prepare(const u16* x, const Nvfp4Quantizer& quantize) {
   float v[16];
@@ -104,7 +103,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 9) gemv(const __grid_const
   Turn turns[DEPTH];
   UNROLL for (int d = 0; d < DEPTH; ++d) request(turns[d], (split + d * SPLITS) * 128);
 
-  const Nvfp4Quantizer quantize(QUANTIZE ? *p.input_scale : 1.0f);
+  const float input_scale = QUANTIZE ? *p.input_scale : 1.0f;
+  const Nvfp4Quantizer quantize(input_scale);
   for (u32 sample = 0; sample < SAMPLES; ++sample)
     for (u32 column = threadIdx.x * 16; column < span; column += THREADS * 16) {
       const bool real = column < p.width && first_sample + sample < p.samples;
@@ -128,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 9) gemv(const __grid_const
   if (sample >= SAMPLES || first_sample + sample >= p.samples || channel >= rows) return;
   float total = 0;
   UNROLL for (int s = 0; s < SPLITS; ++s) total += partial[s][sample][threadIdx.x % 16];
-  total *= p.alpha[channel / u32(p.segment_rows)] * HEADROOM;
+  total *= p.weight_scale[channel / u32(p.segment_rows)] * input_scale * HEADROOM;
   if (p.bias) total += unpack(p.bias[channel]).x;
   if (p.offset) total += p.offset[channel];
   p.out[u64(first_sample + sample) * rows + channel] = total;

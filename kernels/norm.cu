@@ -1,38 +1,26 @@
-// Gate + residual, LayerNorm, affine, AdaLN and store, each optional:
+// A norm, its affine step, AdaLN and the store:
 //
-//   x   = round(x + branch * gate)                         BRANCH, GATE
-//   out = round((LN(x) * weight + bias) * scale + shift)   NORMALIZE, AFFINE, MODULATE
+//   out = round((normalize(x) * weight + bias) * scale + shift)     AFFINE, MODULATE
 //
-// where gate, scale and shift are a row of `values` plus a row of `table`, in FP32.
+// With CENTRE the norm is LayerNorm, and otherwise RMSNorm.
 //
 // A block walks the rows of one sample, and a thread owns the same 16 columns in all of them, so
 // the modulation stays in registers (unless PER_TOKEN). Each warp keeps STAGES rows of its own
 // columns in flight through shared memory, which needs no block barrier; the statistics need one.
+#include "modulation.cuh"
 #include "store.cuh"
 
 constexpr int WARPS = (WIDTH + 511) / 512, THREADS = 32 * WARPS;
-constexpr int INPUTS = BRANCH ? 2 : 1;
 static_assert(WIDTH % 16 == 0 && THREADS <= 1024);
 
-#if FLOAT_VALUES
-using Value = float;
-#else
-using Value = u16;
-#endif
-
 struct Params {
-  Rows<const u16> x, branch;
-  u16* sum;  // the new x, contiguous
-  const float *weight, *bias;
-  Rows<const Value> values;
-  i64 values_row_stride;
-  const float* table;
-  i64 shift, scale, gate;
+  Rows<const u16> x;
+  const float *weight, *bias;  // the bias may be null
+  ModulationRow shift, scale;
   i64 tokens;
-  alignas(8) float eps;
+  float eps;
   Store store;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // A thread's view of the ring. Copies are coalesced, so a lane reads 16-byte chunks that others
 // fetched; swapping neighbours in every other group of eight spreads those reads over all banks.
@@ -91,10 +79,10 @@ DEVICE void normalize(float (&v)[16], bool active, float eps, RowMeans& row_mean
   const auto moments = [&] {
     float sum = 0, squares = 0;
     UNROLL for (int i = 0; i < 16; ++i) sum += v[i], squares = fmaf(v[i], v[i], squares);
-    return row_means(active ? sum : 0, active ? squares : 0);
+    return row_means(CENTRE && active ? sum : 0, active ? squares : 0);
   };
   float2 m = moments();
-  if (m.x * m.x > 0.5f * m.y) {  // the mean dominates and the variance would cancel: centre, and redo
+  if (CENTRE && m.x * m.x > 0.5f * m.y) {  // the mean dominates and the variance would cancel: centre, and redo
     UNROLL for (int i = 0; i < 16; ++i) v[i] -= m.x;
     m = moments();
   }
@@ -105,7 +93,7 @@ DEVICE void normalize(float (&v)[16], bool active, float eps, RowMeans& row_mean
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(const __grid_constant__ Params p) {
-  // [STAGES][INPUTS][2 * THREADS]. Aligned, so that no copied sector is split.
+  // [STAGES][2 * THREADS]. Aligned, so that no copied sector is split.
   extern __shared__ __align__(128) uint4 ring[];
   __shared__ alignas(16) float partial[2][2][RowMeans::SLOTS];
   RowMeans row_means{partial};
@@ -115,35 +103,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
 
   const Chunks chunks(shared_address(ring));
   const u16* next_x = p.x.row(batch, blockIdx.x) + 8 * chunks.first;
-  const u16* next_branch = p.branch.row(batch, blockIdx.x) + 8 * chunks.first;
-  const i64 x_step = p.x.token_stride * gridDim.x, branch_step = p.branch.token_stride * gridDim.x;
+  const i64 x_step = p.x.token_stride * gridDim.x;
   const auto prefetch = [&](u32 stage, u32 token) {
-    if (token < tokens) {
-      chunks.fetch(stage, next_x);
-      if constexpr (BRANCH) chunks.fetch(stage + Chunks::ROW_BYTES, next_branch);
-    }
-    next_x += x_step, next_branch += branch_step;
+    if (token < tokens) chunks.fetch(stage, next_x);
+    next_x += x_step;
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
-  constexpr u32 STAGE_BYTES = INPUTS * Chunks::ROW_BYTES;
+  constexpr u32 STAGE_BYTES = Chunks::ROW_BYTES;
   UNROLL for (int s = 0; s < STAGES; ++s) prefetch(s * STAGE_BYTES, blockIdx.x + s * gridDim.x);
 
-  float multiplier[16] = {}, addend[16] = {}, gate[16] = {};
+  float multiplier[16] = {}, addend[16] = {};
   const auto load_modulation = [&](u32 token) {
-    const auto load_row = [&](float (&v)[16], i64 index) {
-      load_values(v, p.values.row(batch, token) + index * p.values_row_stride + column);
-      if constexpr (TABLE) {
-        float table[16];
-        load_values(table, p.table + index * WIDTH + column);
-        UNROLL for (int i = 0; i < 16; ++i) v[i] += table[i];
-      }
-    };
     if (!active) return;
-    if constexpr (GATE) load_row(gate, p.gate);
-    if constexpr (MODULATE) load_row(multiplier, p.scale), load_row(addend, p.shift);
+    if constexpr (MODULATE) p.scale.load(multiplier, batch, token, column), p.shift.load(addend, batch, token, column);
     if constexpr (AFFINE) {
-      float weight[16], bias[16];
-      load_values(weight, p.weight + column), load_values(bias, p.bias + column);
+      float weight[16], bias[16] = {};
+      load_values(weight, p.weight + column);
+      if (p.bias) load_values(bias, p.bias + column);
       UNROLL for (int i = 0; i < 16; ++i) {
         addend[i] = MODULATE ? fmaf(bias[i], multiplier[i], addend[i]) : bias[i];
         multiplier[i] = MODULATE ? weight[i] * multiplier[i] : weight[i];
@@ -157,23 +133,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
   u32 stage = 0;  // in bytes
   for (u32 token = blockIdx.x; token < tokens; token += gridDim.x) {
     if constexpr (PER_TOKEN) load_modulation(token);
-    float v[16], branch[16];
+    float v[16];
     asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 1) : "memory");
     __syncwarp();
     chunks.take(v, stage);
-    if constexpr (BRANCH) chunks.take(branch, stage + Chunks::ROW_BYTES);
     __syncwarp();
     prefetch(stage, token + STAGES * gridDim.x);
     stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
 
     const u32 row = batch * tokens + token;
-    if constexpr (BRANCH) {
-      UNROLL for (int i = 0; i < 16; ++i) v[i] += GATE ? __fmul_rn(branch[i], gate[i]) : branch[i];
-      const auto sum = Packed<16>::from(v);
-      if (active) sum.store(p.sum + u64(row) * WIDTH + column);
-      sum.to(v);
-    }
-    if constexpr (NORMALIZE) normalize(v, active, p.eps, row_means);
+    normalize(v, active, p.eps, row_means);
     if constexpr (AFFINE || MODULATE) {
       UNROLL for (int i = 0; i < 16; ++i) v[i] = fmaf(v[i], multiplier[i], addend[i]);
     }

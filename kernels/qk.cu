@@ -4,7 +4,7 @@
 //   out = round(rotate(y))                               ROPE: adjacent pairs, in FP32
 //
 // stored as it is or, with QUANTIZE, as E4M3. With VALUE, V's row is copied alongside, which
-// completes FLUX's joint [text, image] buffers.
+// completes the buffers of a joint attention.
 //
 // A block takes one token. A thread takes CHUNKS runs of 8 columns, a whole number of heads apart,
 // so that one read of the tables serves them all and every access is coalesced.
@@ -17,14 +17,12 @@ static_assert(!PER_HEAD || (GROUP == HEAD_DIM && 256 % GROUP == 0));
 
 struct Params {
   Rows<const u16> x, value;
-  Rows<u8> out;  // strides in bytes
-  Rows<u16> value_out;
+  Rows<u8> out, value_out;  // strides in bytes
+  Rows<const float> cos, sin;
   const u16* weight;
-  const float *cos, *sin;  // [token, HEAD_DIM]
   const float* scale;
-  alignas(8) float eps;
+  float eps;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS) qk_norm(const __grid_constant__ Params p) {
   const u32 token = blockIdx.x, batch = blockIdx.y;
@@ -40,15 +38,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) qk_norm(const __grid_const
   }
   float cos[8], sin[8], weight[8];
   if constexpr (ROPE) {
-    load_values(cos, p.cos + u64(token) * HEAD_DIM + column(0) % HEAD_DIM);
-    load_values(sin, p.sin + u64(token) * HEAD_DIM + column(0) % HEAD_DIM);
+    load_values(cos, p.cos.row(batch, token) + column(0) % HEAD_DIM);
+    load_values(sin, p.sin.row(batch, token) + column(0) % HEAD_DIM);
   }
   if constexpr (PER_HEAD) load_values(weight, p.weight + column(0) % GROUP);
   const Divisor by_scale(QUANTIZE ? *p.scale : 1.0f);
 
   float squares[CHUNKS] = {}, total = 0;
   UNROLL for (int c = 0; c < CHUNKS; ++c) {
-    if (VALUE && inside(c)) value[c].store(p.value_out.row(batch, token) + column(c));
+    if (VALUE && inside(c)) value[c].store(p.value_out.row(batch, token) + 2 * column(c));
     float v[8];
     x[c].to(v);
     UNROLL for (int i = 0; i < 8; ++i) squares[c] = fmaf(v[i], v[i], squares[c]);

@@ -12,7 +12,7 @@ struct Store {
   u8* codes;
   u8* block_scales;
   const float* scale;
-  alignas(8) float factor;
+  float factor;
   i64 rows;
   i64 dense_width, padded_width;  // of the whole operand
   i64 columns;                    // this producer's, with the operand's padding if it follows them

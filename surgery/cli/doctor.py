@@ -4,15 +4,16 @@ import importlib.metadata
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 import surgery
 from surgery import options, resources
 from surgery.checkpoint.findings import printable
+from surgery.cuda.driver import architecture
 from surgery.errors import KernelError, OptionError
-from surgery.ops import attention, jit, selftest, targets
+from surgery.ops import attention, selftest, targets
 
 PACKAGES = ("torch", "triton", "diffusers", "cuda-core", "cuda-bindings", "nvidia-cudnn-frontend")
 NATIVE_INSTRUCTIONS = {
@@ -83,7 +84,7 @@ def _compiles(capability: int) -> bool:
         if any(spelling in build.ptx for spelling in spellings for build in builds)
     ]
     _row(
-        targets.name_of(capability),
+        architecture(capability),
         f"{len(builds)} kernels compile and fit, {len(faults)} FAILED"
         if faults
         else f"all {len(builds)} kernels compile and fit",
@@ -103,7 +104,7 @@ def _works(index: int) -> bool:
         f"{gpu.name}, sm_{capability}, {gpu.multi_processor_count} SMs, {gpu.total_memory / 1e9:.0f} GB",
     )
     try:
-        jit.architecture(index)
+        architecture(capability)
     except KernelError as error:
         _row("  FAILED", error)
         return False
@@ -116,21 +117,25 @@ def _works(index: int) -> bool:
             _row(label, "unavailable: no FP8 tensor cores")
             continue
         note = "the default" if mode == default else "decoded to 16 bits" if mode == "nvfp4" else ""
-        sound.append(_self_test(label, note, device, mode, "bf16"))
-    for kind in ("fp8", "int8"):
+        sound.append(_passes(label, note, selftest.layers, device, torch.bfloat16, mode, "auto", True))
+    for kind in ("bf16", "fp8", "int8"):
         label = f"  attention={kind}"
         try:
             kernel = attention.backend(kind, device, _HEAD_DIM)
         except OptionError as error:
-            _row(label, f"unavailable: {error}")
+            _row(label, "by diffusers" if kind == "bf16" else f"unavailable: {error}")
             continue
-        sound.append(_self_test(label, f"{kernel} kernel", device, default, kind))
+        sound.append(
+            _passes(
+                label, f"{kernel} kernel", selftest.attention_kernel, device, torch.bfloat16, kind, _HEAD_DIM
+            )
+        )
     return all(sound)
 
 
-def _self_test(label: str, note: str, device: torch.device, activations: str, kind: str) -> bool:
+def _passes(label: str, note: str, self_test: Callable[..., None], *arguments: object) -> bool:
     try:
-        selftest.run(device, torch.bfloat16, activations, kind, "auto")
+        self_test(*arguments)
     except KernelError as error:
         _row(label, f"FAILED. {error}")
         return False

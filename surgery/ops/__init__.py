@@ -1,1 +1,1 @@
-"""One file per op: its PyTorch reference, its launch and its registration."""
+"""The operations: for each a signature, a PyTorch reference, and the launch of its kernel."""

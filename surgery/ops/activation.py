@@ -1,96 +1,99 @@
-"""Add, GELU, smoothing and store, each optional (kernels/activation.cu)."""
+"""An epilogue as a kernel of its own, then smoothing and the store (kernels/activation.cu)."""
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
-from surgery.ops import launch
-from surgery.ops import store as stores
-from surgery.ops.jit import Kernel
-from surgery.ops.operand import Operand, Store
-from surgery.ops.registry import STORE_SCHEMA, define
+from surgery.cuda.nvrtc import Kernel
+from surgery.cuda.parameters import INTEGER, POINTER, Rows, address, rows, structure
+from surgery.ops import modulation, store
+from surgery.ops.checks import aligned, require
+from surgery.ops.records import PLAIN, Destination, Epilogue, Operand, Store
+from surgery.ops.registry import Op
 
 _BLOCK_ROWS, _BLOCK_COLUMNS = 16, 512
+_Params = structure(
+    "Params",
+    x=Rows,
+    residual=Rows,
+    gate=modulation.Row,
+    smoothing=POINTER,
+    tokens=INTEGER,
+    width=INTEGER,
+    strips=INTEGER,
+    store=store.Fields,
+)
 
 
-def _reference(x: Tensor, addend: Tensor | None, gelu: bool, smoothing: Tensor | None, *store: Any) -> None:
-    if addend is not None:
-        x = x + addend
-    if gelu:
-        x = F.gelu(x.float(), approximate="tanh").to(x.dtype)
+def activation(x: Tensor, to: Store, epilogue: Epilogue = PLAIN, smoothing: Tensor | None = None) -> Operand:
+    """Stores `epilogue(x) x smoothing`, for `x` `[B, S, K]`. With neither, this is the plain quantizer."""
+    out = to.allocate(x, x.shape, x.dtype)
+    _op(x, epilogue, smoothing, out)
+    return out.operand
+
+
+def epilogue_reference(y: Tensor, epilogue: Epilogue) -> Tensor:
+    if epilogue.activation is not None:
+        y = F.gelu(y.float(), approximate="tanh").to(y.dtype)
+    return y if epilogue.residual is None else epilogue.residual.added_to(y)
+
+
+def _reference(x: Tensor, epilogue: Epilogue, smoothing: Tensor | None, out: Destination) -> None:
+    x = epilogue_reference(x, epilogue)
     if smoothing is not None:
         x = (x * formats.from_bits(smoothing)).to(x.dtype)
-    stores.write_reference(x, *store)
+    store.write_reference(x, out)
 
 
 @functools.cache
-def _kernel(dtype: torch.dtype, form: stores.Form, add: bool, gelu: bool, smooth: bool) -> Kernel:
+def _kernel(form: store.Form, gelu: bool, residual: bool, gate: torch.dtype | None, smooth: bool) -> Kernel:
     return Kernel(
         "activation.cu",
         "activation",
+        _Params,
         threads=256,
-        layout=f"{launch.ROWS * 2}P3q{stores.LAYOUT}",
-        HALF=launch.is_half(dtype),
-        DENSE=form[0],
-        FORMAT=form[1],
-        ADD=add,
+        **form.macros(),
         GELU=gelu,
+        RESIDUAL=residual,
+        GATE=gate is not None,
+        FLOAT_MODULATION=gate == torch.float32,
         SMOOTH=smooth,
     )
 
 
-def _launch(x: Tensor, addend: Tensor | None, gelu: bool, smoothing: Tensor | None, *store: Any) -> None:
-    batch, tokens, width = x.shape
-    form, fields = stores.arguments(x, x.shape, x.dtype, *store)
-    x = launch.aligned(x)
-    if addend is not None:
-        launch.require(x, "The addend", addend, x.shape, x.dtype)
-        addend = launch.aligned(addend)
+def _launch(x: Tensor, epilogue: Epilogue, smoothing: Tensor | None, out: Destination) -> None:
+    shape, dtype = x.shape, x.dtype
+    batch, tokens, width = shape
+    store.check(x, out, shape, dtype)
+    x, stream, gates, gate = aligned(x), None, None, 0
+    if epilogue.residual is not None:
+        stream, gates, gate = modulation.readable_residual(x, epilogue.residual, shape, dtype)
     if smoothing is not None:
-        launch.require(x, "The smoothing scale", smoothing, (width,), torch.int32)
-    strips = -(-formats.padded_width(width + store[-1] % formats.TILE_COLUMNS) // _BLOCK_COLUMNS)
-    kernel = _kernel(x.dtype, form, addend is not None, gelu, smoothing is not None)
-    launch.load(kernel, x.get_device())(
-        -(-tokens // _BLOCK_ROWS) * strips,
-        batch,
-        *launch.rows(x),
-        *(launch.NO_ROWS if addend is None else launch.rows(addend)),
-        launch.address(smoothing),
-        tokens,
-        width,
-        strips,
-        *fields,
+        require(x, "The smoothing scale", smoothing, (width,), torch.int32)
+        smoothing = aligned(smoothing)
+    strips = -(-formats.padded_width(width + out.column % formats.TILE_COLUMNS) // _BLOCK_COLUMNS)
+    features = (epilogue.activation is not None, stream is not None, modulation.dtype_of(gates))
+    _kernel(store.form_of(out, dtype), *features, smoothing is not None).on(x.get_device())(
+        (-(-tokens // _BLOCK_ROWS) * strips, batch, 1),
+        x=rows(x),
+        residual=rows(stream),
+        gate=modulation.row(gates, gate),
+        smoothing=address(smoothing),
+        tokens=tokens,
+        width=width,
+        strips=strips,
+        store=store.fields(out, batch * tokens, width),
     )
 
 
-_op = define(
-    f"activation(Tensor x, Tensor? addend, bool gelu, Tensor? smoothing, {STORE_SCHEMA}) -> ()",
-    cpu=_reference,
-    cuda=_launch,
-)
-
-
-def activation(
-    x: Tensor,
-    store: Store,
-    *,
-    gelu: bool = False,
-    addend: Tensor | None = None,
-    smoothing: Tensor | None = None,
-) -> Operand:
-    """Stores `gelu(x + addend) * smoothing`, rounded after each step. `x` is `[B, S, K]`."""
-    out = store.allocate(x, x.shape, x.dtype)
-    _op(x, addend, gelu, smoothing, *out, store.scale, store.factor, store.column)
-    return out
+_op = Op("activation", _reference, _launch, store.WRITTEN)
 
 
 def variants() -> Iterator[Kernel]:
-    dense, e4m3, nvfp4 = stores.forms()
-    yield _kernel(torch.bfloat16, e4m3, False, False, False)
-    yield _kernel(torch.bfloat16, nvfp4, False, True, False)
-    yield _kernel(torch.float16, dense, True, True, True)
+    yield _kernel(store.Form(torch.bfloat16, False, "e4m3"), False, False, None, False)
+    yield _kernel(store.Form(torch.bfloat16, True, "nvfp4"), True, False, None, False)
+    yield _kernel(store.Form(torch.float16), True, True, torch.float32, True)

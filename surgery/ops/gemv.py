@@ -1,4 +1,4 @@
-"""A few rows against packed NVFP4 weights: FLUX's AdaLN linears (kernels/gemv.cu)."""
+"""A few rows against packed NVFP4 weights: AdaLN's linears (kernels/gemv.cu)."""
 
 import functools
 from collections.abc import Iterator
@@ -8,41 +8,63 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda.nvrtc import Kernel
+from surgery.cuda.parameters import INTEGER, POINTER, address, structure
 from surgery.errors import KernelError
-from surgery.ops import launch
-from surgery.ops.jit import Kernel
-from surgery.ops.operand import Weight
-from surgery.ops.registry import define
+from surgery.ops.checks import aligned, is_half, require
+from surgery.ops.records import Weight
+from surgery.ops.registry import Op
 
 _BLOCK_ROWS = 16
 _RESIDENT_BLOCKS = 9  # as many as an SM has registers for
 _SHARED_BYTES = 90 * 1024  # for x; every supported GPU has 99 KB
+_Params = structure(
+    "Params",
+    x=POINTER,
+    x_stride=INTEGER,
+    codes=POINTER,
+    block_scales=POINTER,
+    input_scale=POINTER,
+    weight_scale=POINTER,
+    offset=POINTER,
+    bias=POINTER,
+    out=POINTER,
+    samples=INTEGER,
+    rows=INTEGER,
+    width=INTEGER,
+    padded_width=INTEGER,
+    segment_rows=INTEGER,
+)
+
+
+def gemv(
+    x: Tensor, weight: Weight, *, silu: bool, input_scale: Tensor | None = None, offset: Tensor | None = None
+) -> Tensor:
+    """`linear(silu(x)) + offset` for `x` `[B, K]`, as FP32 `[B, N]`. An `input_scale` takes `x` to NVFP4."""
+    if weight.block_scales is None:
+        raise ValueError("The GEMV needs NVFP4 weights")
+    out = x.new_empty((x.shape[0], weight.codes.shape[0]), dtype=torch.float32)
+    _op(x, weight, silu, input_scale, offset, out)
+    return out
 
 
 def _reference(
-    x: Tensor,
-    codes: Tensor,
-    block_scales: Tensor,
-    input_scale: Tensor | None,
-    alpha: Tensor,
-    bias: Tensor | None,
-    offset: Tensor | None,
-    silu: bool,
-    out: Tensor,
+    x: Tensor, weight: Weight, silu: bool, input_scale: Tensor | None, offset: Tensor | None, out: Tensor
 ) -> None:
-    values = (F.silu(x.float()).to(x.dtype) if silu else x).float()
+    assert weight.block_scales is not None
+    values, scales = (F.silu(x.float()).to(x.dtype) if silu else x).float(), weight.row_scales()
     if input_scale is not None:
-        packed, scales = formats.quantize_nvfp4(values, formats.from_bits(input_scale))
-        values = formats.decode_nvfp4(packed, formats.swizzle(scales))
-    y = values @ formats.decode_nvfp4(codes, block_scales)[:, : x.shape[1]].T
-    y = y * formats.from_bits(alpha).repeat_interleave(len(codes) // len(alpha))
-    if bias is not None:
-        y = y + bias
+        packed, block_scales = formats.quantize_nvfp4(values, formats.from_bits(input_scale))
+        values = formats.decode_nvfp4(packed, formats.swizzle(block_scales))
+        scales = scales * formats.from_bits(input_scale)
+    y = values @ formats.decode_nvfp4(weight.codes, weight.block_scales)[:, : x.shape[1]].T * scales
+    if weight.bias is not None:
+        y = y + weight.bias
     out.copy_(y if offset is None else y + formats.from_bits(offset).flatten())
 
 
 @functools.cache
-def _kernel(width: int, batch: int, dtype: torch.dtype, silu: bool, quantize: bool, room: int = 0) -> Kernel:
+def _kernel(dtype: torch.dtype, width: int, batch: int, silu: bool, quantize: bool, room: int = 0) -> Kernel:
     pitch = 2 * (formats.round_up(width, 128) + 8)
     samples = min(batch, _SHARED_BYTES // pitch)
     if width % formats.BLOCK or not samples:
@@ -50,11 +72,11 @@ def _kernel(width: int, batch: int, dtype: torch.dtype, silu: bool, quantize: bo
     return Kernel(
         "gemv.cu",
         "gemv",
+        _Params,
         threads=128,
-        layout="Pq7P5q",
         shared_bytes=max(samples * pitch, room),
         SAMPLES=samples,
-        HALF=launch.is_half(dtype),
+        HALF=is_half(dtype),
         SILU=silu,
         QUANTIZE=quantize,
     )
@@ -74,61 +96,46 @@ def _room(blocks: int, device: int) -> int:
 
 
 def _launch(
-    x: Tensor,
-    codes: Tensor,
-    block_scales: Tensor,
-    input_scale: Tensor | None,
-    alpha: Tensor,
-    bias: Tensor | None,
-    offset: Tensor | None,
-    silu: bool,
-    out: Tensor,
+    x: Tensor, weight: Weight, silu: bool, input_scale: Tensor | None, offset: Tensor | None, out: Tensor
 ) -> None:
-    (batch, width), rows = x.shape, out.shape[1]
-    padded = formats.padded_width(width)
-    x = launch.aligned(x)
-    launch.require(x, "The codes", codes, (rows, padded // 2), torch.uint8)
-    launch.require(x, "The block scales", block_scales, formats.block_scale_shape(rows, width), torch.uint8)
-    if bias is not None:
-        launch.require(x, "The bias", bias, (rows,), x.dtype)
-    if offset is not None and (offset.numel() != rows or offset.get_device() != x.get_device()):
+    assert weight.block_scales is not None
+    (batch, width), rows, device = x.shape, out.shape[1], x.get_device()
+    x, padded = aligned(x), formats.padded_width(width)
+    require(x, "The codes", weight.codes, (rows, padded // 2), torch.uint8)
+    require(x, "The block scales", weight.block_scales, formats.block_scale_shape(rows, width), torch.uint8)
+    require(x, "The weight scale", weight.scale, weight.scale.shape[:1], torch.int32)
+    if input_scale is not None:
+        require(x, "The input scale", input_scale, (1,), torch.int32)
+    if weight.bias is not None:
+        require(x, "The bias", weight.bias, (rows,), x.dtype)
+    if offset is not None and (offset.numel() != rows or offset.get_device() != device):
         raise KernelError(f"The offset should have {rows} values on {x.device}")
-    blocks, device = -(-rows // _BLOCK_ROWS), x.get_device()
-    room = _room(blocks, device)
-    kernel = _kernel(width, min(max(batch, 1), 8), x.dtype, silu, input_scale is not None, room)
-    launch.load(kernel, device)(
-        blocks,
-        -(-batch // kernel.defines["SAMPLES"]),
-        x.data_ptr(),
-        x.stride(0),
-        *map(launch.address, (codes, block_scales, input_scale, alpha, offset, bias, out)),
-        batch,
-        rows,
-        width,
-        padded,
-        rows // alpha.numel(),
+    blocks = -(-rows // _BLOCK_ROWS)
+    kernel = _kernel(
+        x.dtype, width, min(max(batch, 1), 8), silu, input_scale is not None, _room(blocks, device)
+    )
+    kernel.on(device)(
+        (blocks, -(-batch // kernel.defines["SAMPLES"]), 1),
+        x=x.data_ptr(),
+        x_stride=x.stride(0),
+        codes=weight.codes.data_ptr(),
+        block_scales=weight.block_scales.data_ptr(),
+        input_scale=address(input_scale),
+        weight_scale=weight.scale.data_ptr(),
+        offset=address(offset),
+        bias=address(weight.bias),
+        out=out.data_ptr(),
+        samples=batch,
+        rows=rows,
+        width=width,
+        padded_width=padded,
+        segment_rows=rows // weight.segments,
     )
 
 
-_op = define(
-    "gemv(Tensor x, Tensor codes, Tensor block_scales, Tensor? input_scale, Tensor alpha, Tensor? bias, "
-    "Tensor? offset, bool silu, Tensor(a!) out) -> ()",
-    cpu=_reference,
-    cuda=_launch,
-)
-
-
-def gemv(x: Tensor, weight: Weight, *, silu: bool, quantize: bool, offset: Tensor | None = None) -> Tensor:
-    """`linear(silu(x)) + offset` for `x` `[B, K]`, as FP32 `[B, N]`. `quantize` takes `x` to NVFP4."""
-    alpha = weight.alpha if quantize else weight.weight_scale
-    if weight.block_scales is None or alpha is None:
-        raise ValueError("The GEMV needs NVFP4 weights, and an input scale to quantize with")
-    out = x.new_empty((x.shape[0], weight.codes.shape[0]), dtype=torch.float32)
-    input_scale = weight.input_scale if quantize else None
-    _op(x, weight.codes, weight.block_scales, input_scale, alpha, weight.bias, offset, silu, out)
-    return out
+_op = Op("gemv", _reference, _launch, ("out",))
 
 
 def variants() -> Iterator[Kernel]:
-    yield _kernel(3072, 1, torch.bfloat16, True, False)
-    yield _kernel(3072, 8, torch.float16, True, True)
+    yield _kernel(torch.bfloat16, 3072, 1, True, False)
+    yield _kernel(torch.float16, 3072, 8, True, True)

@@ -1,62 +1,102 @@
-"""QK-norm and RoPE, stored at a row offset as 16-bit values or E4M3 (kernels/qk.cu)."""
+"""QK-norm and RoPE, stored at a token offset as 16-bit values or E4M3 (kernels/qk.cu)."""
 
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda.nvrtc import Kernel
+from surgery.cuda.parameters import FLOAT, POINTER, Rows, rows, structure
 from surgery.errors import KernelError
-from surgery.ops import launch
-from surgery.ops.jit import Kernel
-from surgery.ops.registry import define
+from surgery.ops.checks import aligned, is_half, require
+from surgery.ops.registry import Op
+
+_Params = structure(
+    "Params",
+    x=Rows,
+    value=Rows,
+    out=Rows,
+    value_out=Rows,
+    cos=Rows,
+    sin=Rows,
+    weight=POINTER,
+    scale=POINTER,
+    eps=FLOAT,
+)
 
 
-def qk_reference(
+class QKNorm(NamedTuple):
+    """RMSNorm over groups as wide as `weight`, then RoPE on adjacent pairs within each head.
+
+    The tables are `[S, head_dim]`, or `[B or 1, S, 1, head_dim]`. With `scales`, the result is E4M3 at
+    `scales[scale_index]`, as uint8.
+    """
+
+    weight: Tensor
+    eps: float
+    head_dim: int
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    scales: Tensor | None = None
+    scale_index: int = 0
+
+    def applied_to(self, x: Tensor, first: int = 0) -> Tensor:
+        """`x` is `[B, S, H x head_dim]`, and holds the tokens from `first` on."""
+        groups = x.unflatten(-1, (-1, self.weight.numel()))
+        y = torch.rms_norm(groups, groups.shape[-1:], self.weight.to(x.dtype), self.eps).flatten(-2)
+        if self.cos is not None and self.sin is not None:
+            shape = (_samples(self.cos, x, self.head_dim, first), -1, 1, self.head_dim)
+            cos, sin = (table.reshape(shape)[:, first : first + x.shape[1]] for table in (self.cos, self.sin))
+            heads = y.unflatten(-1, (-1, self.head_dim)).float()
+            turned = torch.stack([-heads[..., 1::2], heads[..., 0::2]], -1).flatten(-2)
+            y = (heads * cos + turned * sin).flatten(-2).to(x.dtype)
+        if self.scales is None:
+            return y
+        scale = formats.from_bits(self.scales)[self.scale_index : self.scale_index + 1]
+        return formats.encode_e4m3(y.float() / scale)
+
+
+def qk_norm(
     x: Tensor,
-    weight: Tensor,
-    eps: float,
-    head_dim: int,
-    rope: tuple[Tensor, Tensor] | None = None,
-    row: int = 0,
-) -> Tensor:
-    groups = x.unflatten(-1, (-1, weight.numel()))
-    y = torch.rms_norm(groups, groups.shape[-1:], weight.to(x.dtype), eps).flatten(-2)
-    if rope is None:
-        return y
-    cos, sin = (table.reshape(-1, 1, head_dim)[row : row + x.shape[1]] for table in rope)
-    heads = y.unflatten(-1, (-1, head_dim)).float()
-    turned = torch.stack([-heads[..., 1::2], heads[..., 0::2]], -1).flatten(-2)
-    return (heads * cos + turned * sin).flatten(-2).to(x.dtype)
+    how: QKNorm,
+    out: Tensor,
+    first: int = 0,
+    value: Tensor | None = None,
+    value_out: Tensor | None = None,
+) -> None:
+    """Writes `out` from token `first` on. `value` is copied to the same tokens of `value_out`."""
+    _op(x, how, out, first, value, value_out)
+
+
+def _samples(table: Tensor, x: Tensor, head_dim: int, first: int) -> int:
+    """How many samples have a table of their own: one, or all."""
+    shape, (batch, tokens, _) = table.shape, x.shape
+    samples, positions, heads, width = (
+        (1, shape[0], 1, shape[1]) if len(shape) == 2 else (1, 1, 1, *shape)[-4:]
+    )
+    if (samples != 1 and samples != batch) or positions < first + tokens or heads != 1 or width != head_dim:
+        raise KernelError(
+            f"RoPE needs {first + tokens} positions of {head_dim} for 1 or {batch} samples, "
+            f"but has {list(shape)}"
+        )
+    return samples
 
 
 def _reference(
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    head_dim: int,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    out: Tensor,
-    row: int,
-    scale: Tensor | None,
-    scale_index: int,
-    value: Tensor | None,
-    value_out: Tensor | None,
+    x: Tensor, how: QKNorm, out: Tensor, first: int, value: Tensor | None, value_out: Tensor | None
 ) -> None:
-    y = qk_reference(x, weight, eps, head_dim, None if cos is None or sin is None else (cos, sin), row)
-    if scale is not None:
-        y = formats.encode_e4m3(y.float() / formats.from_bits(scale)[scale_index : scale_index + 1])
-    out[:, row : row + x.shape[1]] = y
+    out[:, first : first + x.shape[1]] = how.applied_to(x, first)
     if value is not None and value_out is not None:
-        value_out[:, row : row + x.shape[1]] = value
+        value_out[:, first : first + x.shape[1]] = value
 
 
 @functools.cache
 def _kernel(
-    width: int, group: int, head_dim: int, dtype: torch.dtype, rope: bool, quantize: bool, value: bool
+    dtype: torch.dtype, width: int, group: int, head_dim: int, rope: bool, quantize: bool, value: bool
 ) -> Kernel:
     whole_heads = head_dim % 8 == 0 and width % head_dim == 0
     if not whole_heads or (group != width and (group != head_dim or 256 % group)):
@@ -68,115 +108,72 @@ def _kernel(
     return Kernel(
         "qk.cu",
         "qk_norm",
+        _Params,
         threads=threads,
-        layout=f"{launch.ROWS * 4}4Pf4x",
         THREADS=threads,
         WIDTH=width,
         GROUP=group,
         HEAD_DIM=head_dim,
-        HALF=launch.is_half(dtype),
+        HALF=is_half(dtype),
         ROPE=rope,
         QUANTIZE=quantize,
         VALUE=value,
     )
 
 
-def _target(
-    x: Tensor, name: str, out: Tensor, row: int, dtype: torch.dtype, unit: int
-) -> tuple[int, int, int]:
-    """`Rows` of `out` from `row` on, with strides multiplied by `unit`."""
-    batch, tokens, width = x.shape
-    launch.require(x, name, out, (batch, max(out.shape[1], row + tokens), width), dtype)
-    if row < 0 or not out.is_contiguous():
-        raise KernelError(f"{name} must be contiguous, and its row {row} not negative")
-    return out.data_ptr() + row * width * dtype.itemsize, out.shape[1] * width * unit, width * unit
-
-
 def _launch(
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    head_dim: int,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    out: Tensor,
-    row: int,
-    scale: Tensor | None,
-    scale_index: int,
-    value: Tensor | None,
-    value_out: Tensor | None,
+    x: Tensor, how: QKNorm, out: Tensor, first: int, value: Tensor | None, value_out: Tensor | None
 ) -> None:
-    batch, tokens, width = x.shape
-    dtype, device, group = x.dtype, x.get_device(), weight.numel()
-    x = launch.aligned(x)
-    if weight.dtype != dtype:
-        weight = weight.to(dtype)
-    launch.require(x, "The norm's weight", weight, (group,), dtype)
-    tables = (0, 0)
+    weight, eps, head_dim, cos, sin, scales, scale_index = how
+    (batch, tokens, width), dtype, group = x.shape, x.dtype, weight.numel()
+    x, weight = aligned(x), aligned(weight if weight.dtype == dtype else weight.to(dtype))
+    require(x, "The norm's weight", weight, (group,), dtype)
+    optional: dict[str, Any] = {}
     if cos is not None and sin is not None:
-        cos, sin = (_table(table, x, head_dim, row + tokens) for table in (cos, sin))
-        tables = (cos.data_ptr() + 4 * row * head_dim, sin.data_ptr() + 4 * row * head_dim)
-    stored, scale_at = dtype, 0
-    if scale is not None:
-        launch.require(x, "The scales", scale, (max(len(scale), scale_index + 1),), torch.int32)
-        stored, scale_at = torch.uint8, scale.data_ptr() + 4 * scale_index
-    source = target = launch.NO_ROWS
+        if sin.shape != cos.shape:
+            raise KernelError(f"RoPE's tables are {list(cos.shape)} and {list(sin.shape)}")
+        samples, cos, sin = _samples(cos, x, head_dim, first), _readable(cos, x), _readable(sin, x)
+        start, step = 4 * first * head_dim, cos.numel() // samples if samples > 1 else 0
+        optional["cos"] = Rows(cos.data_ptr() + start, step, head_dim)
+        optional["sin"] = Rows(sin.data_ptr() + start, step, head_dim)
+    if scales is not None:
+        require(x, "The scales", scales, (max(len(scales), scale_index + 1),), torch.int32)
+        optional["scale"] = scales.data_ptr() + 4 * scale_index
     if value is not None and value_out is not None:
-        launch.require(x, "V", value, x.shape, dtype)
-        value = launch.aligned(value)
-        source, target = launch.rows(value), _target(x, "V's buffer", value_out, row, dtype, 1)
-    kernel = _kernel(width, group, head_dim, dtype, cos is not None, scale is not None, value is not None)
-    result = _target(x, "The output", out, row, stored, stored.itemsize)
-    launch.load(kernel, device)(
-        tokens, batch, *launch.rows(x), *source, *result, *target, weight.data_ptr(), *tables, scale_at, eps
+        require(x, "V", value, x.shape, dtype)
+        value = aligned(value)
+        optional["value"], optional["value_out"] = rows(value), _bytes_from(x, value_out, first, dtype)
+    kernel = _kernel(
+        dtype, width, group, head_dim, "cos" in optional, "scale" in optional, "value" in optional
+    )
+    result = _bytes_from(x, out, first, dtype if scales is None else torch.uint8)
+    kernel.on(x.get_device())(
+        (tokens, batch, 1), x=rows(x), out=result, weight=weight.data_ptr(), eps=eps, **optional
     )
 
 
-def _table(table: Tensor, x: Tensor, head_dim: int, positions: int) -> Tensor:
-    if table.shape[-1] != head_dim or table.numel() < positions * head_dim:
-        raise KernelError(f"RoPE needs {positions} positions of {head_dim}, but has {list(table.shape)}")
+def _readable(table: Tensor, x: Tensor) -> Tensor:
     if table.dtype != torch.float32 or table.get_device() != x.get_device():
         table = table.to(x.device, torch.float32)
-    return table.contiguous()
+    if table.is_contiguous() and not table.data_ptr() & 15:
+        return table
+    return table.clone(memory_format=torch.contiguous_format)
 
 
-_op = define(
-    "qk_norm(Tensor x, Tensor weight, float eps, int head_dim, Tensor? cos, Tensor? sin, Tensor(a!) out, "
-    "SymInt row, Tensor? scale, int scale_index, Tensor? value, Tensor(b!)? value_out) -> ()",
-    cpu=_reference,
-    cuda=_launch,
-)
+def _bytes_from(x: Tensor, out: Tensor, first: int, dtype: torch.dtype) -> Any:
+    """`Rows` of `out` from token `first` on, with strides in bytes."""
+    (batch, tokens, width), length = x.shape, out.shape[1]
+    require(x, "The result", out, (batch, max(length, first + tokens), width), dtype)
+    if first < 0 or not out.is_contiguous():
+        raise KernelError(f"The result must be contiguous, and its first token {first} not negative")
+    size = width * dtype.itemsize
+    return Rows(out.data_ptr() + first * size, length * size, size)
 
 
-def qk_norm(
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    head_dim: int,
-    *,
-    rope: tuple[Tensor, Tensor] | None = None,
-    out: Tensor | None = None,
-    row: int = 0,
-    scale: Tensor | None = None,
-    scale_index: int = 0,
-    value: Tensor | None = None,
-    value_out: Tensor | None = None,
-) -> Tensor:
-    """RMSNorm of `x` `[B, S, H * head_dim]` over groups as wide as `weight`, then RoPE.
-
-    The tables are read, and `out` is written, from `row` on. With `scale` the result is E4M3, as
-    uint8. `value` is copied to the same rows of `value_out`.
-    """
-    if (value is None) != (value_out is None):
-        raise ValueError("value and value_out come as a pair")
-    if out is None:
-        out = x.new_empty(x.shape, dtype=x.dtype if scale is None else torch.uint8)
-    cos, sin = (None, None) if rope is None else rope
-    _op(x, weight, eps, head_dim, cos, sin, out, row, scale, scale_index, value, value_out)
-    return out
+_op = Op("qk_norm", _reference, _launch, ("out", "value_out"))
 
 
 def variants() -> Iterator[Kernel]:
-    yield _kernel(5120, 5120, 128, torch.bfloat16, True, True, False)
-    yield _kernel(3072, 128, 128, torch.bfloat16, True, False, True)
-    yield _kernel(1536, 1536, 128, torch.float16, False, False, False)
+    yield _kernel(torch.bfloat16, 5120, 5120, 128, True, True, False)
+    yield _kernel(torch.bfloat16, 3072, 128, 128, True, False, True)
+    yield _kernel(torch.float16, 1536, 1536, 128, False, False, False)

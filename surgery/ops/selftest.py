@@ -4,6 +4,7 @@ The kernels have been run on few kinds of GPU. On the others, this is what stand
 miscompiled kernel and a black picture.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,17 +13,20 @@ import torch
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda import driver
 from surgery.errors import KernelError, OptionError
-from surgery.ops import attention_wide, gemm, gemm_hopper
 from surgery.ops.activation import activation
-from surgery.ops.attention import attention_fp8, attention_int8
+from surgery.ops.attention import attention
+from surgery.ops.attention.problem import Problem
 from surgery.ops.expand import expand
-from surgery.ops.gemm_problem import Epilogue
+from surgery.ops.gemm import Gemm, hopper
+from surgery.ops.gemm.problem import Call, checked, route_of
 from surgery.ops.gemv import gemv
-from surgery.ops.norm import norm
-from surgery.ops.operand import DENSE, Modulation, Operand, Store, Weight
-from surgery.ops.qk import qk_norm
+from surgery.ops.norm import Norm, norm
+from surgery.ops.qk import QKNorm, qk_norm
+from surgery.ops.records import DENSE, PLAIN, Epilogue, Modulation, Operand, Residual, Store, Weight
 from surgery.ops.store import dequantize
+from surgery.torch_private import tree_map_only
 
 # More than one tile each way, and a ragged last one.
 TOKENS, WIDTH, COLUMNS = 150, 512, 512
@@ -43,25 +47,31 @@ class Check(NamedTuple):
 
 
 @functools.cache
-def run(
-    device: torch.device,
-    dtype: torch.dtype,
-    activations: str,
-    attention: str,
-    gemm: str,
-    fuse: bool = True,
-    head_dim: int = 128,
-    stock_attention: bool = False,
-) -> None:
+def layers(device: torch.device, dtype: torch.dtype, activations: str, backend: str, fuse: bool) -> None:
     """Raises `KernelError`, naming the option that avoids the kernel at fault. `activations` is no "auto"."""
-    if torch.device(device).type != "cuda":
-        return
-    # A loader may have made "meta" the default device.
-    with torch.device("cpu"), torch.no_grad(), torch.cuda.device(device):
-        for check in checks(torch.cuda.current_device(), dtype, activations, attention, gemm, fuse, head_dim):
+    with _plainly(device):
+        for check in layer_checks(torch.cuda.current_device(), dtype, activations, backend, fuse):
             verify(check, device)
-        if not stock_attention and attention_wide.available(torch.device(device), head_dim):
-            verify(wide_attention_check(dtype), device)
+
+
+@functools.cache
+def attention_kernel(
+    device: torch.device, dtype: torch.dtype, kind: str, head_dim: int, lengths: bool = False
+) -> None:
+    with _plainly(device):
+        verify(attention_check(dtype, kind, head_dim, lengths), device)
+
+
+@contextlib.contextmanager
+def _plainly(device: torch.device) -> Iterator[None]:
+    """A loader may have made "meta" the default device, and a caller may have enabled autocast."""
+    with (
+        torch.device("cpu"),
+        torch.no_grad(),
+        torch.cuda.device(device),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield
 
 
 def verify(check: Check, device: torch.device) -> None:
@@ -80,117 +90,113 @@ def verify(check: Check, device: torch.device) -> None:
         )
 
 
-def checks(
-    index: int, dtype: torch.dtype, activations: str, attention: str, backend: str, fuse: bool, head_dim: int
+def _noise(dtype: torch.dtype) -> Callable[..., Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
+
+
+def layer_checks(
+    index: int, dtype: torch.dtype, activations: str, backend: str, fuse: bool
 ) -> Iterator[Check]:
     """For the CUDA device `index`. The GEMM's checks come after those of the kernels that it uses."""
-    generator = torch.Generator().manual_seed(0)
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
-
-    weight = _weight(normal(COLUMNS, WIDTH), normal(COLUMNS))
-    store = {
+    normal = _noise(dtype)
+    scale = torch.tensor([AMAX]).float() / (formats.E2M1_MAX * formats.E4M3_MAX)
+    codes, block_scales = formats.quantize_nvfp4(normal(COLUMNS, WIDTH), scale)
+    # Scaled so that unit normal input gives unit normal output.
+    weight = Weight(
+        codes, formats.swizzle(block_scales), formats.to_bits(scale / WIDTH**0.5), normal(COLUMNS) / 4
+    )
+    to = {
         "bf16": DENSE,
-        "fp8": Store("e4m3", weight.input_scale, formats.E2M1_MAX, dense=False),
-        "nvfp4": Store("nvfp4", weight.input_scale, dense=False),
+        "fp8": Store("e4m3", formats.to_bits(scale), formats.E2M1_MAX, dense=False),
+        "nvfp4": Store("nvfp4", formats.to_bits(scale), dense=False),
     }[activations]
-    limit = DENSE_LIMIT if store.format is None else CODES_LIMIT
-    x = normal(1, TOKENS, WIDTH)
+    limit = DENSE_LIMIT if to.format is None else CODES_LIMIT
+    x, rows = (
+        normal(1, TOKENS, WIDTH),
+        Modulation(normal(1, 3, WIDTH).float() / 2, formats.to_bits(normal(3, WIDTH) / 2)),
+    )
+    gelu, residual = Epilogue("gelu"), Epilogue(residual=Residual(normal(1, TOKENS, COLUMNS), rows, 2))
 
     other_mode = 'Use activations="bf16"'
     if activations == "fp8":
         yield Check("the weight expansion to FP8", other_mode, 0.0, _expand, (weight, torch.uint8))
     yield Check("the weight expansion", _NO_REMEDY, 0.0, _expand, (weight, dtype))
-    yield Check("the GEMV", _NO_REMEDY, limit, _gemv, (x[0, :2], weight, activations == "nvfp4"))
-    remedy = _NO_REMEDY if store.format is None else other_mode
-    yield Check("the activation kernel", remedy, limit, _activation, (x, store))
+    yield Check(
+        "the GEMV", _NO_REMEDY, limit, _gemv, (x[0, :2], weight, to.scale if to.format == "nvfp4" else None)
+    )
+    yield Check(
+        "the activation kernel", other_mode if to.format else _NO_REMEDY, limit, _activation, (x, to, gelu)
+    )
+    epilogues = [("", DENSE_LIMIT, PLAIN, DENSE)]
     if fuse:
-        arguments = (x, normal(1, TOKENS, WIDTH), _modulation(normal(2, 3, WIDTH)), store)
-        yield Check("the norm kernel", "Use fuse=False", limit, _norm, arguments)
-        angles = normal(TOKENS, 64).float().repeat_interleave(2, -1)
-        yield Check("the QK kernel", "Use fuse=False", DENSE_LIMIT, _qk, (x, normal(128), angles))
+        unfused, angles = "Use fuse=False", normal(TOKENS, 64).float().repeat_interleave(2, -1)
+        yield Check("the residual kernel", unfused, DENSE_LIMIT, _activation, (x, DENSE, residual))
+        yield Check(
+            "the norm kernel",
+            unfused,
+            limit,
+            _norm,
+            (x, Norm("layer_norm", 1e-6, None, None, rows, 0, 1), to),
+        )
+        yield Check(
+            "the QK kernel",
+            unfused,
+            DENSE_LIMIT,
+            _qk,
+            (x, QKNorm(normal(128), 1e-6, 128, angles.cos(), angles.sin())),
+        )
+        epilogues += [(" with a residual", DENSE_LIMIT, residual, DENSE), (" with GELU", limit, gelu, to)]
 
-    operand = activation(x, store)
-    epilogues: list[tuple[str, float, tuple[Any, ...]]] = [("", DENSE_LIMIT, (False, DENSE, None, None))]
-    if fuse:
-        stream = (normal(1, TOKENS, COLUMNS), _modulation(normal(2, 3, COLUMNS)))
-        epilogues.append((" with a residual", DENSE_LIMIT, (False, DENSE, *stream)))
-        epilogues.append((" with GELU", limit, (True, store, None, None)))
-    for name, remedy, execute, whole in _backends(index, activations, backend):
-        for suffix, allowed, options in epilogues if whole else epilogues[-1:]:
-            kernel = functools.partial(_gemm, execute)
-            yield Check(name + suffix, remedy, allowed, _linear, (operand, weight, dtype, *options), kernel)
-
-    if attention != "bf16":
-        q, k, v = (normal(1, tokens, 2 * head_dim) for tokens in (TOKENS, 300, 300))
-        scales = formats.to_bits(torch.tensor([AMAX, 1.2 * AMAX, 1.4 * AMAX]).float() / formats.E4M3_MAX)
-        if attention == "fp8":
-            q, k = (
-                formats.encode_e4m3(t.float() / s)
-                for t, s in zip((q, k), formats.from_bits(scales), strict=False)
-            )
-        inputs = (q, k, v, scales if attention == "fp8" else None, head_dim)
-        yield Check(f"{attention} attention", 'Use attention="bf16"', ATTENTION_LIMIT, _attention, inputs)
+    operand = activation(x, to)
+    for method, remedy, whole in _gemm_methods(index, route_of(operand, driver.capability(index)), backend):
+        for suffix, allowed, epilogue, store in epilogues if whole else epilogues[-1:]:
+            name, arguments = f"the GEMM ({method.name}){suffix}", (operand, weight, epilogue, store, dtype)
+            yield Check(name, remedy, allowed, _linear, arguments, functools.partial(_linear_by, method))
 
 
-def wide_attention_check(dtype: torch.dtype) -> Check:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return _values(attention_wide.attention_wide(q, k, v, DENSE), DENSE, WIDTH)
+def attention_check(dtype: torch.dtype, kind: str, head_dim: int, lengths: bool) -> Check:
+    normal = _noise(dtype)
+    q, k, v = (normal(1, tokens, 2 * head_dim) for tokens in (TOKENS, 300, 300))
+    problem = Problem(
+        q, k, v, head_dim, kind, key_lengths=torch.tensor([170], dtype=torch.int32) if lengths else None
+    )
+    if kind == "bf16":
+        return Check("16-bit attention", "Use stock_attention=True", DENSE_LIMIT, _attention, (problem,))
+    if kind == "fp8":
+        scales = torch.tensor([AMAX, 1.2 * AMAX, 1.4 * AMAX]).float() / formats.E4M3_MAX
+        q, k = formats.encode_e4m3(q.float() / scales[0]), formats.encode_e4m3(k.float() / scales[1])
+        problem = problem._replace(q=q, k=k, scales=formats.to_bits(scales))
+    return Check(f"{kind} attention", 'Use attention="bf16"', ATTENTION_LIMIT, _attention, (problem,))
 
-    q, k, v = torch.randn(3, 1, 2 * TOKENS, WIDTH, generator=torch.Generator().manual_seed(0)).to(dtype)
-    return Check("16-bit attention", "Use stock_attention=True", DENSE_LIMIT, attend, (q[:, :TOKENS], k, v))
 
+def _gemm_methods(index: int, route: str, backend: str) -> Iterator[tuple[Any, str, bool]]:
+    """Each `Method` that `backend` may pick, its remedy, and whether every epilogue needs a check."""
+    from surgery.ops.gemm import triton  # a CPU build of torch has no Triton
+    from surgery.ops.gemm.methods import Method
 
-def _backends(
-    index: int, activations: str, backend: str
-) -> Iterator[tuple[str, str, Callable[[Any], None], bool]]:
-    """Name, remedy, what runs a `gemm_routes.Call`, and whether every epilogue needs a check."""
-    from surgery.ops import gemm_routes, gemm_triton, triton_jit
-
-    def on_hopper(call: gemm_routes.Call) -> None:
-        tiling = gemm_hopper.tiling_for(triton_jit.processors(index), TOKENS, COLUMNS)
-        gemm_hopper.run(gemm_routes.product_of(call, library=False), call.epilogue, call.dtype, tiling)
-
+    capability = driver.capability(index)
     if backend != "cublas":
         # The tilings share their code, so after the first one epilogue is enough.
-        for place, tiling in enumerate(gemm_triton.tilings(triton_jit.capability(index))):
-            execute = functools.partial(gemm_routes.execute, tiling=tiling)
-            yield f"the GEMM ({tiling.name})", 'Use gemm="cublas"', execute, place == 0
-    if backend in ("auto", "cublas"):
+        for place, tiling in enumerate(triton.tilings(capability)):
+            yield Method(route, tiling, capability >= 89 or route == "dense"), 'Use gemm="cublas"', place == 0
+    if backend == "cublas" or (backend == "auto" and route in ("fp8", "nvfp4")):
+        yield Method(route, None, False), 'Use gemm="triton"', True
+    if backend in ("auto", "fixed") and route == "fp8" and capability == 90:
         yield (
-            "the GEMM (cublas)",
-            'Use gemm="triton"',
-            functools.partial(gemm_routes.execute, tiling=None),
+            Method(route, hopper.tiling_for(driver.processors(index), TOKENS, COLUMNS), True),
+            'Use gemm="triton" or "cublas"',
             True,
         )
-    if backend in ("auto", "fixed") and activations == "fp8" and triton_jit.capability(index) == 90:
-        yield "the GEMM (hopper)", 'Use gemm="triton" or "cublas"', on_hopper, True
 
 
-def _weight(values: Tensor, bias: Tensor) -> Weight:
-    """Scaled so that unit normal input gives unit normal output."""
-    scale = torch.tensor([AMAX]).float() / (formats.E2M1_MAX * formats.E4M3_MAX)
-    codes, block_scales = formats.quantize_nvfp4(values, scale)
-    weight_scale = scale / WIDTH**0.5
-    bits = (formats.to_bits(value) for value in (weight_scale, scale, scale * weight_scale))
-    return Weight(codes, formats.swizzle(block_scales), next(bits), next(bits), next(bits), bias / 4)
+def _move(value: Any, device: torch.device | str) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
 
 
-def _modulation(rows: Tensor) -> Modulation:
-    return Modulation(rows[:1].float() / 2, formats.to_bits(rows[1] / 2))
-
-
-def _move(value: Any, device: torch.device) -> Any:
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(_move(item, device) for item in value)
-    return value.to(device) if isinstance(value, Tensor) else value
-
-
-def _values(operand: Operand, store: Store, width: int) -> Tensor:
+def _values(operand: Operand, width: int = WIDTH) -> Tensor:
     """Decoded on the CPU, by the same code for kernel and reference."""
-    cpu = torch.device("cpu")
-    return dequantize(_move(operand, cpu), _move(store, cpu), width)
+    return dequantize(_move(operand, "cpu"), width)
 
 
 def _expand(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -199,56 +205,35 @@ def _expand(weight: Weight, dtype: torch.dtype) -> Tensor:
     return formats.decode_e4m3(values) if dtype == torch.uint8 else values
 
 
-def _gemv(x: Tensor, weight: Weight, quantize: bool) -> Tensor:
-    return gemv(x, weight, silu=True, quantize=quantize)
+def _gemv(x: Tensor, weight: Weight, input_scale: Tensor | None) -> Tensor:
+    return gemv(x, weight, silu=True, input_scale=input_scale)
 
 
-def _activation(x: Tensor, store: Store) -> Tensor:
-    return _values(activation(x, store, gelu=True), store, WIDTH)
+def _activation(x: Tensor, to: Store, epilogue: Epilogue) -> Tensor:
+    return _values(activation(x, to, epilogue))
 
 
-def _norm(x: Tensor, branch: Tensor, rows: Modulation, store: Store) -> Tensor:
-    total, out = norm(x, store, eps=1e-6, modulation=rows, shift=0, scale=1, branch=branch, gate=2)
-    return torch.cat([total.cpu().float(), _values(out, store, WIDTH)])
+def _norm(x: Tensor, how: Norm, to: Store) -> Tensor:
+    return _values(norm(x, how, to))
 
 
-def _qk(x: Tensor, weight: Tensor, angles: Tensor) -> Tensor:
-    return qk_norm(x, weight, 1e-6, 128, rope=(angles.cos(), angles.sin()))
+def _qk(x: Tensor, how: QKNorm) -> Tensor:
+    qk_norm(x, how, out := torch.empty_like(x))
+    return out
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, scales: Tensor | None, head_dim: int) -> Tensor:
-    if scales is None:
-        return _values(attention_int8(q, k, (v,), head_dim, DENSE), DENSE, q.shape[2])
-    return _values(attention_fp8(q, k, (v,), scales, head_dim, DENSE), DENSE, q.shape[2])
+def _attention(problem: Problem) -> Tensor:
+    return attention(problem, DENSE).values
 
 
-def _linear(
-    x: Operand, weight: Weight, dtype: torch.dtype, gelu: bool, store: Store, residual: Any, rows: Any
+def _linear(x: Operand, weight: Weight, epilogue: Epilogue, to: Store, dtype: torch.dtype) -> Tensor:
+    return _values(Gemm(dtype)(x, weight, epilogue, to), COLUMNS)
+
+
+def _linear_by(
+    method: Any, x: Operand, weight: Weight, epilogue: Epilogue, to: Store, dtype: torch.dtype
 ) -> Tensor:
-    gate = None if rows is None else 2
-    out = gemm.linear(x, weight, dtype, gelu=gelu, store=store, residual=residual, modulation=rows, gate=gate)
-    return _values(out, store, COLUMNS)
-
-
-def _gemm(
-    execute: Callable[[Any], None],
-    x: Operand,
-    weight: Weight,
-    dtype: torch.dtype,
-    gelu: bool,
-    store: Store,
-    residual: Any,
-    rows: Any,
-) -> Tensor:
-    """`_linear` on one given back end: at this size a model's tiling would never be chosen."""
-    from surgery.ops import gemm_routes
-
-    data = x.dense if x.codes is None else x.codes
-    assert data is not None
-    out = store.allocate(data, (1, TOKENS, COLUMNS), dtype)
-    epilogue = Epilogue(gelu, residual, scale=store.scale, factor=store.factor, **out._asdict())
-    if rows is not None:
-        epilogue = epilogue._replace(modulation=rows.values, table=rows.table, gate=2)
-    route = gemm_routes.route_of(data, x.block_scales)
-    execute(gemm_routes.Call(route, data, x.block_scales, weight, dtype, epilogue))
-    return _values(out, store, COLUMNS)
+    """`_linear` by one given method: at this size a model's tiling would never be chosen."""
+    out = to.allocate(x.data, (1, TOKENS, COLUMNS), dtype)
+    method.run(checked(Call(x, weight, None, epilogue, out, dtype)))
+    return _values(out.operand, COLUMNS)

@@ -1,122 +1,128 @@
-"""The store that ends every producer: its reference, its inverse, and its kernel arguments."""
+"""The store that ends every producer (kernels/store.cuh): its reference, its inverse, and its fields."""
 
-from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda.parameters import FLOAT, INTEGER, POINTER, structure
 from surgery.errors import KernelError
-from surgery.ops.operand import Operand, Store
+from surgery.ops.checks import is_half, require
+from surgery.ops.records import Destination, Operand
 
-LAYOUT = "4Pf4x5q"  # `Store` in store.cuh
-NONE, E4M3, NVFP4 = range(3)
-Form = tuple[bool, int]  # the DENSE and FORMAT macros
+# For an op whose `Destination` is called `out`.
+WRITTEN = ("out.dense", "out.codes", "out.block_scales")
+Fields = structure(
+    "Store",
+    dense=POINTER,
+    codes=POINTER,
+    block_scales=POINTER,
+    scale=POINTER,
+    factor=FLOAT,
+    rows=INTEGER,
+    dense_width=INTEGER,
+    padded_width=INTEGER,
+    columns=INTEGER,
+    first_block=INTEGER,
+)
 
 
-def write_reference(
-    values: Tensor,
-    dense: Tensor | None,
-    codes: Tensor | None,
-    block_scales: Tensor | None,
-    scale: Tensor | None,
-    factor: float,
-    column: int,
-) -> None:
-    """Writes `values` `[B, S, K]`, already in the model's dtype, from `column` on."""
-    width = values.shape[-1]
-    if dense is not None:
-        dense[..., column : column + width] = values
-    if codes is None:
+class Form(NamedTuple):
+    """What a kernel has to know about its store when it is compiled."""
+
+    dtype: torch.dtype
+    dense: bool = True
+    format: str | None = None
+
+    def macros(self) -> dict[str, Any]:
+        format = (None, "e4m3", "nvfp4").index(self.format)
+        return {"HALF": is_half(self.dtype), "DENSE": self.dense, "FORMAT": format}
+
+
+def form_of(out: Destination, dtype: torch.dtype) -> Form:
+    return Form(dtype, out.dense is not None, out.format)
+
+
+def write_reference(values: Tensor, out: Destination) -> None:
+    """Writes `values` `[B, S, K]`, which are in the model's dtype already."""
+    column, width = out.column, values.shape[-1]
+    if out.dense is not None:
+        out.dense[..., column : column + width] = values
+    if out.codes is None:
         return
-    assert scale is not None
-    tensor_scale = formats.from_bits(scale) * factor
-    padded_width = codes.shape[-1] * (1 if block_scales is None else 2)
-    end = _last_column(column + width, padded_width)
+    assert out.scale is not None
+    tensor_scale = formats.from_bits(out.scale) * out.factor
+    end = _last_column(column + width, out.codes.shape[-1] * (1 if out.block_scales is None else 2))
     values = F.pad(values.float(), (0, end - column - width))
-    if block_scales is None:
-        codes[..., column:end] = formats.encode_e4m3(values / tensor_scale)
+    if out.block_scales is None:
+        out.codes[..., column:end] = formats.encode_e4m3(values / tensor_scale)
         return
     packed, scales = formats.quantize_nvfp4(values.flatten(0, 1), tensor_scale)
-    codes[..., column // 2 : end // 2] = packed.unflatten(0, codes.shape[:2])
-    linear = formats.unswizzle(block_scales).clone()
+    out.codes[..., column // 2 : end // 2] = packed.unflatten(0, out.codes.shape[:2])
+    linear = formats.unswizzle(out.block_scales).clone()
     blocks = slice(column // formats.BLOCK, end // formats.BLOCK)
     linear[:, blocks] = F.pad(scales, (0, 0, 0, len(linear) - len(scales)))
-    block_scales.copy_(formats.swizzle(linear))
+    out.block_scales.copy_(formats.swizzle(linear))
 
 
-def dequantize(operand: Operand, store: Store, width: int) -> Tensor:
-    """The FP32 `[B, S, width]` that a GEMM would read: the codes' values if there are any."""
-    if operand.codes is None:
-        assert operand.dense is not None
-        return operand.dense.float()
-    assert store.scale is not None
-    if operand.block_scales is None:
-        values = formats.decode_e4m3(operand.codes)
-    else:
-        values = formats.decode_nvfp4(operand.codes.flatten(0, 1), operand.block_scales)
-        values = values.unflatten(0, operand.codes.shape[:2])
-    return values[..., :width] * (formats.from_bits(store.scale) * store.factor)
+def decode(x: Operand) -> Tensor:
+    """The codes' FP32 values `[B, S, Kp]`, without the tensor scale."""
+    assert x.codes is not None
+    if x.block_scales is None:
+        return formats.decode_e4m3(x.codes)
+    return formats.decode_nvfp4(x.codes.flatten(0, 1), x.block_scales).unflatten(0, x.codes.shape[:2])
 
 
-def arguments(
-    x: Tensor,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    dense: Tensor | None,
-    codes: Tensor | None,
-    block_scales: Tensor | None,
-    scale: Tensor | None,
-    factor: float,
-    column: int,
-) -> tuple[Form, tuple[float, ...]]:
-    """The macros and the `Store` fields for a result of `shape` and `dtype` on `x`'s device."""
+def dequantize(x: Operand, width: int) -> Tensor:
+    """The FP32 `[B, S, width]` that a GEMM would read."""
+    if x.codes is None or x.scale is None:
+        return x.values.float()
+    return decode(x)[..., :width] * (formats.from_bits(x.scale) * x.factor)
+
+
+def check(like: Tensor, out: Destination, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """Whether `out` has room for a result of `shape` and `dtype`, on `like`'s device."""
     batch, tokens, width = shape
+    dense, codes, block_scales, scale, _, column = out
+    end = column + width
+    if dense is not None:
+        _require_room(like, dense, (batch, tokens, end), dtype)
+    if codes is None:
+        return
+    _require_room(like, codes, (batch, tokens, end if block_scales is None else end // 2), torch.uint8)
+    if scale is None or scale.get_device() != like.get_device():
+        raise KernelError(f"Quantizing on {like.device} needs the layer's input scale on that device")
+    if block_scales is not None:
+        needed = formats.block_scale_shape(batch * tokens, 2 * codes.shape[2])
+        require(like, "The result's block scales", block_scales, needed, torch.uint8)
+
+
+def fields(out: Destination, rows: int, width: int) -> Any:
+    """For a checked `out`, and a result of `rows` = B x S rows."""
+    dense, codes, block_scales, scale, factor, column = out
     if (width | column) % formats.BLOCK:
         raise KernelError(f"Width {width} and column {column} must be multiples of {formats.BLOCK}")
-    end = columns = column + width
-    dense_at = codes_at = scales_at = scale_at = dense_width = padded_width = 0
-    format = NONE
+    store = Fields(factor=factor, rows=rows, columns=width, first_block=column // formats.BLOCK)
     if dense is not None:
-        dense_width = _operand_width(dense, shape, dtype, end)
-        dense_at = dense.data_ptr() + 2 * column
-    if codes is not None:
-        if scale is None or scale.get_device() != x.get_device():
-            raise KernelError(f"Quantizing on {x.device} needs the layer's input scale on that device")
-        scale_at = scale.data_ptr()
-        if block_scales is None:
-            format, padded_width = E4M3, _operand_width(codes, shape, torch.uint8, end)
-            codes_at = codes.data_ptr() + column
-        else:
-            format, padded_width = NVFP4, 2 * _operand_width(codes, shape, torch.uint8, end // 2)
-            codes_at, scales_at = codes.data_ptr() + column // 2, block_scales.data_ptr()
-        columns = _last_column(end, padded_width)
-    pointers = (dense_at, codes_at, scales_at, scale_at)
-    sizes = (batch * tokens, dense_width, padded_width, columns - column, column // formats.BLOCK)
-    return (dense is not None, format), (*pointers, factor, *sizes)
-
-
-def forms() -> Iterator[Form]:
-    """One of each kind of store, for compile checks."""
-    yield from ((True, NONE), (False, E4M3), (True, NVFP4))
+        store.dense, store.dense_width = dense.data_ptr() + 2 * column, dense.shape[2]
+    if codes is not None and scale is not None:
+        per_byte = 1
+        if block_scales is not None:
+            per_byte, store.block_scales = 2, block_scales.data_ptr()
+        store.codes, store.scale = codes.data_ptr() + column // per_byte, scale.data_ptr()
+        store.padded_width = padded_width = per_byte * codes.shape[2]
+        store.columns = _last_column(column + width, padded_width) - column
+    return store
 
 
 def _last_column(end: int, padded_width: int) -> int:
     return padded_width if padded_width - end < formats.TILE_COLUMNS else end
 
 
-def _operand_width(part: Tensor, like: tuple[int, ...], dtype: torch.dtype, needed: int) -> int:
-    batch, tokens, width = part.shape
-    if (
-        batch != like[0]
-        or tokens != like[1]
-        or width < needed
-        or part.dtype != dtype
-        or not part.is_contiguous()
-    ):
-        raise KernelError(
-            f"Cannot store {list(like)} up to column {needed} in {part.dtype} {list(part.shape)}: "
-            f"it must be contiguous {dtype} with the same rows"
-        )
-    return width
+def _require_room(like: Tensor, part: Tensor, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
+    batch, tokens, width = shape
+    require(like, "The result", part, (batch, tokens, max(width, part.shape[-1])), dtype)
+    if not part.is_contiguous():
+        raise KernelError("The result must be contiguous")

@@ -4,18 +4,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from surgery.cuda.driver import architecture
+from surgery.cuda.nvrtc import Kernel
 from surgery.errors import KernelError, OptionError
-from surgery.ops import (
-    activation,
-    attention_hopper,
-    attention_inputs,
-    expand,
-    gemm_hopper,
-    gemv,
-    jit,
-    norm,
-    qk,
-)
+from surgery.ops import activation, expand, gemv, norm, qk
+from surgery.ops.attention import hopper as attention_hopper
+from surgery.ops.attention import inputs as attention_inputs
+from surgery.ops.gemm import hopper as gemm_hopper
 
 _CUDA_OPS = (norm, activation, qk, expand, gemv, gemm_hopper, attention_inputs, attention_hopper)
 # The shared memory that one block may use, in KB, by compute capability.
@@ -31,33 +26,31 @@ class Build(NamedTuple):
 def capability_of(arch: str) -> int:
     """Takes `sm_100a`, `sm_100` or `100`."""
     for capability in SHARED_KB:
-        if arch.lower().removeprefix("sm_") in (str(capability), name_of(capability).removeprefix("sm_")):
+        if arch.lower().removeprefix("sm_") in (
+            str(capability),
+            architecture(capability).removeprefix("sm_"),
+        ):
             return capability
-    raise OptionError(f"{arch!r} is not one of {', '.join(map(name_of, SHARED_KB))}.")
+    raise OptionError(f"{arch!r} is not one of {', '.join(map(architecture, SHARED_KB))}.")
 
 
-def name_of(capability: int) -> str:
-    return f"sm_{capability}{'a' if capability >= 90 else ''}"
-
-
-def cuda_kernels() -> Iterator[jit.Kernel]:
+def cuda_kernels() -> Iterator[Kernel]:
     for op in _CUDA_OPS:
         yield from op.variants()
 
 
-def build_cuda(kernel: jit.Kernel, capability: int) -> Build:
-    return _fitted(
-        Build(repr(kernel), kernel.compile(name_of(capability)).ptx, kernel.shared_bytes), capability
-    )
+def build_cuda(kernel: Kernel, capability: int) -> Build:
+    return _fitted(Build(repr(kernel), kernel.compile(capability).ptx, kernel.shared_bytes), capability)
 
 
 def jobs(capability: int) -> Iterator[Callable[[], list[Build]]]:
     """One function per specialization. It raises `KernelError` if that does not compile, or does not fit."""
     for kernel in cuda_kernels():
-        if kernel.supports(name_of(capability)):
+        if kernel.supports(capability):
             yield functools.partial(lambda kernel: [build_cuda(kernel, capability)], kernel)
     try:
-        from surgery.ops import attention_triton, gemm_triton
+        from surgery.ops.attention import triton as attention_triton
+        from surgery.ops.gemm import triton as gemm_triton
     except ImportError as error:
         raise KernelError(f"Triton is not available; it comes with torch's CUDA builds: {error}") from error
     for variant in gemm_triton.variants(capability):
@@ -69,11 +62,11 @@ def jobs(capability: int) -> Iterator[Callable[[], list[Build]]]:
 
 
 def _build_triton(compile_for: Callable[..., list[Any]], capability: int, *options: Any) -> list[Build]:
-    from surgery.ops.triton_launch import parameters
+    from surgery.cuda.triton import binary_of
 
     builds = []
     for kernel in compile_for(capability, *options):
-        parameters(kernel)
+        binary_of(kernel)
         builds.append(
             _fitted(Build(f"{kernel.name}{options}", kernel.asm["ptx"], kernel.metadata.shared), capability)
         )
@@ -85,6 +78,6 @@ def _fitted(build: Build, capability: int) -> Build:
     if build.shared_bytes > 1024 * limit:
         raise KernelError(
             f"{build.name} needs {build.shared_bytes / 1024:.0f} KB of shared memory; "
-            f"{name_of(capability)} has {limit} KB"
+            f"{architecture(capability)} has {limit} KB"
         )
     return build

@@ -19,10 +19,10 @@ constexpr float MAX_WEIGHT = 0x1p15f;                               // FP16 hold
 
 struct Params {
   TensorMap q, k, v;
+  const int* key_lengths;
   i64 batch, heads, queries, keys;
   Store store;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 // A stage holds a step's K and the previous step's V; a set's first stage brings its Q too.
 DEVICE void produce(const Params& p, Shared shared) {
@@ -44,7 +44,7 @@ DEVICE void produce(const Params& p, Shared shared) {
   for (;; ++n) {
     const Work work(p, n);
     if (!work.exists) break;
-    _Pragma("unroll 1") for (u32 key = 0; key < u32(p.keys); key += TILE) {
+    _Pragma("unroll 1") for (u32 key = 0, keys = work.keys(p); key < keys; key += TILE) {
       const Barrier full = fill({work.head * 128, key, work.batch}, key ? 0 : 2 * TILE_BYTES);
       if (key) continue;
       shared.q_empty().wait(n % 2 ^ 1);
@@ -140,7 +140,7 @@ DEVICE void finish(const Params& p, const Work& work, const u32 (&o)[64], const 
   const Writer writer(p.store);
   UNROLL for (int h = 0; h < 2; ++h) {
     const u32 query = work.first_query + row + 8 * h;
-    const float gain = __fdividef(1, lane_sum<4>(sum[h]));
+    const float gain = __fdividef(work.has_keys(p), lane_sum<4>(sum[h]));
     UNROLL for (int run = 0; run < 2; ++run) {
       Packed<16> out;
       UNROLL for (int half = 0; half < 2; ++half) {
@@ -164,7 +164,7 @@ DEVICE void consume(const Params& p, Shared shared) {
   u32 q[32], weights[32] = {}, o[64] = {};
   Softmax softmax = {};
   Ring<STAGES> ring;
-  u32 set = 0, key = 0;
+  u32 set = 0, key = 0, keys = p.keys;
   if (turn.group) turn.pass();
 
   for (;; ring.advance()) {
@@ -185,8 +185,9 @@ DEVICE void consume(const Params& p, Shared shared) {
       if (!Work(p, set).exists) break;
       UNROLL for (int i = 0; i < 64; ++i) o[i] = 0;
       softmax.begin();
+      if constexpr (KEY_LENGTHS) keys = Work(p, set).keys(p);
     }
-    const int valid = int(p.keys) - int(key);
+    const int valid = int(keys) - int(key);
     if (valid < TILE) {
       UNROLL for (int i = 0; i < 64; ++i)
         if (i / 4 * 8 + i % 2 >= valid - int(lane % 4 * 2)) scores[i] = 0xff800000u;  // minus infinity
@@ -202,7 +203,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
 #if CLUSTER > 1
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
-attention_wide(const __grid_constant__ Params p) {
+attention_16bit(const __grid_constant__ Params p) {
   const Shared shared;
   shared.set_up();
   if (threadIdx.x == 0) prefetch(p.q), prefetch(p.k), prefetch(p.v);

@@ -5,24 +5,21 @@ needs no GPU.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from surgery import formats
-from surgery.ops import gemm_kernel, triton_jit, triton_launch
-from surgery.ops.gemm_problem import Epilogue, Product
-from surgery.ops.launch import address
-from surgery.ops.triton_jit import TYPE_NAMES
-from surgery.ops.triton_launch import Matrix
-
-NATIVE_NVFP4 = (100, 103, 120, 121)
-# Programmatic dependent launch: from Hopper on, the kernel may start while its predecessor drains.
-OVERLAP = True
+from surgery.cuda import driver
+from surgery.cuda import triton as compiler
+from surgery.cuda.parameters import address, rows
+from surgery.cuda.triton import TYPE_NAMES, TritonFunction
+from surgery.ops import modulation
+from surgery.ops.gemm import triton_kernel
+from surgery.ops.gemm.problem import NATIVE_NVFP4, Call, Product
 
 
 class Tiling(NamedTuple):
@@ -33,13 +30,19 @@ class Tiling(NamedTuple):
     stages: int
     staging: int  # KB of shared memory through which the result leaves
     blocks_per_sm: int = 1
-    flatten: bool = True  # one pipeline across tiles
     # On full waves, against the first of its table: with no epilogue, with GELU, with a residual.
     speeds: tuple[float, float, float] = (1.0, 1.0, 1.0)
 
     @property
     def name(self) -> str:
         return f"triton {self.block_m}x{self.block_n}x{self.depth}/{self.stages}"
+
+    def launch(self, product: Product, call: Call) -> None:
+        device = product.x.get_device()
+        function = _function(device, features_of(product, call), self)
+        tiles = -(-len(product.x) // self.block_m) * -(-len(product.w) // self.block_n)
+        blocks = min(tiles, driver.processors(device) * self.blocks_per_sm)
+        function((blocks, 1, 1), **fields_of(product, call, function.matrix))
 
 
 # By the shared memory that a block may use: 227 KB on Hopper and the large Blackwells, else 99 KB.
@@ -69,7 +72,7 @@ class Features(NamedTuple):
     residual: bool = False
     gate_dtype: torch.dtype | None = None
     gate_per_row: bool = False
-    alpha_per_column: bool = False
+    scale_per_column: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,30 +86,29 @@ class Variant:
     residual: bool
     gate_dtype: str | None
     gate_per_row: bool
-    alpha_per_column: bool
+    scale_per_column: bool
     block_m: int
     block_n: int
     block_k: int  # elements; an E2M1 pair counts as one
     slice_n: int
-    flatten: bool
     single_accumulator: bool
     tma: bool
-    overlap: bool
     emulate_dot: bool
     hardware_e2m1: bool
 
 
-def features_of(product: Product, epilogue: Epilogue, dtype: torch.dtype) -> Features:
-    gates = epilogue.modulation
+def features_of(product: Product, call: Call) -> Features:
+    residual = call.epilogue.residual
+    gates = None if residual is None else residual.modulation
     return Features(
         product.operands,
-        dtype,
-        epilogue.gelu,
-        epilogue.dense is not None,
-        epilogue.format,
-        epilogue.residual is not None,
-        None if gates is None else gates.dtype,
-        gates is not None and gates.shape[:-2].numel() > 1,
+        call.dtype,
+        call.epilogue.activation is not None,
+        call.out.dense is not None,
+        call.out.format,
+        residual is not None,
+        modulation.dtype_of(gates),
+        gates is not None and gates.values.shape[:-2].numel() > 1,
         product.segments > 1 and product.w.shape[0] // product.segments % 256 != 0,
     )
 
@@ -116,7 +118,7 @@ def tilings(capability: int) -> tuple[Tiling, ...]:
 
 
 def ranked(
-    capability: int, processors: int, rows: int, columns: int, gelu: bool = False, residual: bool = False
+    capability: int, processors: int, rows: int, columns: int, activation: str | None, residual: bool
 ) -> list[tuple[float, Tiling]]:
     """The tilings with their estimated cost, cheapest first: waves x the time of a wave."""
 
@@ -124,7 +126,7 @@ def ranked(
         tiles = -(-rows // tiling.block_m) * -(-columns // tiling.block_n)
         waves = -(-tiles // (processors * tiling.blocks_per_sm))
         area = tiling.blocks_per_sm * tiling.block_m * tiling.block_n
-        return waves * area / tiling.speeds[2 if residual else 1 if gelu else 0]
+        return waves * area / tiling.speeds[2 if residual else 1 if activation else 0]
 
     return sorted((cost(tiling), tiling) for tiling in tilings(capability))
 
@@ -147,16 +149,14 @@ def variant_of(features: Features, tiling: Tiling, capability: int) -> Variant:
         residual=features.residual,
         gate_dtype=None if features.gate_dtype is None else TYPE_NAMES[features.gate_dtype],
         gate_per_row=features.gate_per_row,
-        alpha_per_column=features.alpha_per_column,
+        scale_per_column=features.scale_per_column,
         block_m=tiling.block_m,
         block_n=tiling.block_n,
         block_k=tiling.depth // 2 if features.operands == "dense" else tiling.depth,
         slice_n=_slice_width(features, tiling),
-        flatten=tiling.flatten and capability >= 90,
         # Tensor memory has 512 columns: two accumulators of 256 leave none for block scales.
         single_accumulator=features.operands == "nvfp4" and tiling.block_n > 128,
         tma=capability >= 90,
-        overlap=OVERLAP and capability >= 90,
         emulate_dot=capability not in NATIVE_NVFP4,
         hardware_e2m1=capability in NATIVE_NVFP4,
     )
@@ -177,12 +177,13 @@ def signature(variant: Variant, dtype: torch.dtype) -> dict[str, str]:
     return {
         "x": matrix(element, v.block_m, v.block_k),
         "w": matrix(element, v.block_n, v.block_k),
-        "x_scales": matrix("fp8e4nv", 1, v.block_m // 128, v.block_k // 32, 2, 256, used=scaled),
-        "w_scales": matrix("fp8e4nv", 1, v.block_n // 128, v.block_k // 32, 2, 256, used=scaled),
+        "x_block_scales": matrix("fp8e4nv", 1, v.block_m // 128, v.block_k // 32, 2, 256, used=scaled),
+        "w_block_scales": matrix("fp8e4nv", 1, v.block_n // 128, v.block_k // 32, 2, 256, used=scaled),
         "dense": matrix(half, v.block_m, v.slice_n, used=v.dense),
         "codes": matrix(code, v.block_m, v.slice_n // per_byte, used=v.format is not None),
         "block_scales": "*u8:16",
-        "alpha": "*fp32",
+        "w_scale": "*fp32",
+        "x_scale": "*fp32",
         "bias": f"*{half}:16",
         "out_scale": "*fp32",
         "residual": f"*{half}:16",
@@ -190,6 +191,7 @@ def signature(variant: Variant, dtype: torch.dtype) -> dict[str, str]:
         "table": "*fp32:16",
         "M": "i32",
         **dict.fromkeys(("N", "K", "segment_rows", "bias_size", "table_size"), "i32:16"),
+        "x_scale_size": "i32",
         "tokens": "i32",
         "column": "i32:64",
         **dict.fromkeys(("x_stride", "w_stride"), "i64:8" if v.operands == "dense" else "i64:16"),
@@ -197,10 +199,9 @@ def signature(variant: Variant, dtype: torch.dtype) -> dict[str, str]:
         "codes_stride": "i64:32",
         **dict.fromkeys(("residual_batch_stride", "residual_token_stride"), "i64:8"),
         **dict.fromkeys(
-            ("gate_offset", "gate_batch_stride", "gate_token_stride"),
+            ("gate_batch_stride", "gate_token_stride"),
             "i64:4" if v.gate_dtype == "fp32" else "i64:8",
         ),
-        "table_offset": "i64:4",
         "factor": "fp32",
         "out_factor": "fp32",
     }
@@ -209,8 +210,8 @@ def signature(variant: Variant, dtype: torch.dtype) -> dict[str, str]:
 def compile_for(capability: int, features: Features, tiling: Tiling) -> CompiledKernel:
     variant = variant_of(features, tiling, capability)
     types = signature(variant, features.dtype)
-    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": variant.overlap}
-    return triton_jit.compile_for(capability, gemm_kernel.gemm, types, {"V": variant}, options)
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": variant.tma}
+    return compiler.compile_for(capability, triton_kernel.gemm, types, {"V": variant}, options)
 
 
 def variants(capability: int) -> Iterator[tuple[Features, Tiling]]:
@@ -229,85 +230,57 @@ def variants(capability: int) -> Iterator[tuple[Features, Tiling]]:
         yield Features(operands, half, gelu=True, dense=False, format=codes), tiling
 
 
-def fuses(epilogue: Epilogue, columns: int, capability: int) -> bool:
-    """Whether the kernel can write this epilogue's result. It writes codes in whole tiles of 64 columns."""
-    if epilogue.column % formats.TILE_COLUMNS:
-        return False
-    if epilogue.codes is None:
-        return True
-    width = epilogue.codes.shape[2] * (1 if epilogue.block_scales is None else 2)
-    owns_last_tile = columns % formats.TILE_COLUMNS == 0 or width - epilogue.column - columns < 64
-    return owns_last_tile and capability >= 89  # Triton has no E4M3 before Ada
-
-
-def _values(product: Product, epilogue: Epilogue) -> dict[str, Any]:
-    """The kernel's arguments, addresses aside."""
-    _, residual, gates, table, gate, dense, codes, block_scales, _, out_factor, column = epilogue[:11]
-    (rows, depth), columns = product.x.shape, product.w.shape[0]
-    end = (column + formats.padded_width(columns)) // (1 if block_scales is None else 2)
-    values: dict[str, Any] = {
-        "M": rows,
+def fields_of(product: Product, call: Call, matrix: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+    """The kernel's arguments. `matrix` is `TritonFunction`'s."""
+    out, (height, depth), columns = call.out, product.x.shape, product.w.shape[0]
+    stream, gates, gate_index = call.epilogue.residual or (None, None, 0)
+    residual, gate = rows(stream), modulation.row(gates, gate_index)
+    fields: dict[str, Any] = {
+        "block_scales": address(out.block_scales),
+        "w_scale": address(product.w_scale),
+        "x_scale": address(product.x_scale),
+        "bias": address(product.bias),
+        "out_scale": address(out.scale),
+        "residual": residual.data,
+        "gate": gate.values.data,
+        "table": gate.table,
+        "M": height,
         "N": columns,
         "K": depth,
         "segment_rows": columns // product.segments,
+        "x_scale_size": int(product.x_scale is not None),
         "bias_size": 0 if product.bias is None else columns,
-        "table_size": 0 if table is None else columns,
-        "tokens": 1 if residual is None else residual.shape[1],
-        "column": column,
-        "residual_batch_stride": _stride(residual, 0),
-        "residual_token_stride": _stride(residual, 1),
-        "gate_offset": (gate or 0) * _stride(gates, -2),
-        "gate_batch_stride": _stride(gates, 0),
-        "gate_token_stride": _stride(gates, 1) if gates is not None and gates.ndim == 4 else 0,
-        "table_offset": (gate or 0) * _stride(table, 0),
+        "table_size": columns if gate.table else 0,
+        "tokens": 1 if stream is None else stream.shape[1],
+        "column": out.column,
+        "residual_batch_stride": residual.batch_stride,
+        "residual_token_stride": residual.token_stride,
+        "gate_batch_stride": gate.values.batch_stride,
+        "gate_token_stride": gate.values.token_stride,
         "factor": product.factor,
-        "out_factor": out_factor,
+        "out_factor": out.factor,
     }
-    for name, shape, stride in (
-        ("x", (rows, depth), product.x.stride(0)),
-        ("w", (columns, depth), product.w.stride(0)),
-        ("dense", (rows, column + columns), 0 if dense is None else dense.shape[2]),
-        ("codes", (rows, end), 0 if codes is None else codes.shape[2]),
+    end = (out.column + formats.padded_width(columns)) // (1 if out.block_scales is None else 2)
+    for name, tensor, shape in (
+        ("x", product.x, (height, depth)),
+        ("w", product.w, (columns, depth)),
+        ("dense", out.dense, (height, out.column + columns)),
+        ("codes", out.codes, (height, end)),
     ):
-        values[name], values[f"{name}_stride"] = Matrix(shape, (stride, 1)), stride
-    for name, scales in (("x_scales", product.x_scales), ("w_scales", product.w_scales)):
+        if tensor is not None:
+            stride = fields[f"{name}_stride"] = tensor.stride(0) if tensor.ndim == 2 else tensor.shape[2]
+            fields |= matrix(name, tensor.data_ptr(), shape, (stride, 1))
+    for name, scales in (
+        ("x_block_scales", product.x_block_scales),
+        ("w_block_scales", product.w_block_scales),
+    ):
         if scales is not None:  # tiles of 512 bytes, in halves because a TMA box has at most 256 a side
             down, across = scales.shape[0] // 128, scales.shape[1] // 4
-            values[name] = Matrix((1, down, across, 2, 256), (down * across * 512, across * 512, 512, 256, 1))
-    return values
-
-
-def _stride(tensor: Tensor | None, axis: int) -> int:
-    """0 for an axis of size 1, which broadcasts."""
-    return 0 if tensor is None or tensor.shape[axis] == 1 else tensor.stride(axis)
+            strides = (down * across * 512, across * 512, 512, 256, 1)
+            fields |= matrix(name, scales.data_ptr(), (1, down, across, 2, 256), strides)
+    return fields
 
 
 @functools.cache
-def _function(device: int, features: Features, tiling: Tiling) -> triton_launch.Function:
-    return triton_launch.Function(compile_for(triton_jit.capability(device), features, tiling), device)
-
-
-@functools.lru_cache(maxsize=256)
-def _launch(
-    device: int, features: Features, tiling: Tiling, items: tuple[tuple[str, Any], ...]
-) -> triton_launch.Launch:
-    values = dict(items)
-    tiles = -(-values["M"] // tiling.block_m) * -(-values["N"] // tiling.block_n)
-    blocks = min(tiles, triton_jit.processors(device) * tiling.blocks_per_sm)
-    return triton_launch.Launch(_function(device, features, tiling), (blocks, 1, 1), values)
-
-
-def prepare(product: Product, epilogue: Epilogue, dtype: torch.dtype, tiling: Tiling) -> triton_launch.Launch:
-    """The launch for any tensors of these shapes, strides and types. `run` shows the addresses it takes."""
-    items = tuple(_values(product, epilogue).items())
-    return _launch(product.x.get_device(), features_of(product, epilogue, dtype), tiling, items)
-
-
-def run(product: Product, epilogue: Epilogue, dtype: torch.dtype, tiling: Tiling) -> None:
-    """Every tensor's rows start on 16-byte boundaries."""
-    tensors = (
-        product.x, product.w, product.x_scales, product.w_scales,
-        epilogue.dense, epilogue.codes, epilogue.block_scales, product.alpha, product.bias, epilogue.scale,
-        epilogue.residual, epilogue.modulation, epilogue.table,
-    )  # fmt: skip
-    prepare(product, epilogue, dtype, tiling)(*map(address, tensors))
+def _function(device: int, features: Features, tiling: Tiling) -> TritonFunction:
+    return TritonFunction(compile_for(driver.capability(device), features, tiling), device)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda.constants import constant
 from surgery.errors import KernelError, OptionError
-from surgery.ops.constants import constant
-from surgery.ops.launch import aligned, require
+from surgery.ops.checks import aligned, require
 
 # Probabilities are at most 1. Scaled up before their cast to E4M3, fewer of them vanish.
 P_SCALE = 256.0
@@ -22,6 +22,8 @@ _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides of [B, S,
 
 # A handle carries its stream, so setting that and launching must not interleave.
 _lock = threading.Lock()
+# A CUDA graph goes on using its plan's kernel, so those plans outlive the cache.
+_captured: set[Any] = set()
 
 
 @functools.cache
@@ -74,8 +76,7 @@ def describe(layouts: tuple[_Layout, ...], out_dtype: torch.dtype, **target: Any
     return graph
 
 
-# Never evicted: a captured CUDA graph goes on using its plan's kernel.
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def _plan(device: int, layouts: tuple[_Layout, ...], out_dtype: torch.dtype) -> tuple[Any, int]:
     cudnn = _frontend()
     try:
@@ -97,12 +98,11 @@ def run(
     scales: Tensor,
     out: Tensor,
     out_scale: Tensor | None = None,
-    factor: float = 1.0,
 ) -> None:
     """`q`, `k` and `v` are E4M3 bytes `[B, S, H, D]`, and `scales` the bits `[3]` of their scales.
 
     `out` has `q`'s shape and 16-byte-aligned strides. It takes 16-bit values, or E4M3 bytes with
-    the scale `factor` x `out_scale` (bits `[1]`). Before Blackwell cuDNN writes only E4M3, so there
+    the scale `out_scale` (bits `[1]`). Before Blackwell cuDNN writes only E4M3, so there
     16-bit values pass through E4M3 at V's scale.
     """
     batch, _, heads, width = q.shape
@@ -124,11 +124,11 @@ def run(
     tensors = (aligned(q), aligned(k), aligned(v), out)
     with torch.cuda.device(device), _lock:
         graph, size = _plan(device, tuple((tuple(x.shape), x.stride()) for x in tensors), out.dtype)
+        if torch.cuda.is_current_stream_capturing():
+            _captured.add(graph)
         # cuDNN may assume that every tensor, a scalar too, starts on 16 bytes.
         descales = scales[:, None].expand(3, 4).contiguous()
-        scale_o = constant(q.device, 1 / factor if out_scale is not None else 1.0)
-        if out_scale is not None:
-            scale_o = scale_o / formats.from_bits(out_scale)
+        scale_o = constant(q.device, 1.0) if out_scale is None else formats.from_bits(out_scale).reciprocal()
         others = (constant(q.device, 1 / P_SCALE), constant(q.device, P_SCALE), scale_o)
         scratch = q.new_empty(256 + size)  # the two maxima, which nothing reads; then the workspace
         addresses = (

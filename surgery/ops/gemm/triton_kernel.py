@@ -1,7 +1,7 @@
 # mypy: ignore-errors
-"""The Triton GEMM. `gemm_triton` compiles and launches it.
+"""The Triton GEMM. `gemm.triton` compiles and launches it.
 
-    y = round(factor x alpha[segment] x (x @ w.T) + bias)
+    y = round(w_scale[segment] x x_scale x factor x (x @ w.T) + bias)
     y = round(gelu(y))                        or    y = round(residual + y x (gate + table))
     dense = y, and/or codes = quantize(y / (out_factor x out_scale))
 
@@ -11,7 +11,8 @@ operands, and loads the next tile's operands while it finishes the current one. 
 the accumulator in slices of columns, to bound registers and shared memory. `round` is to the
 model's dtype. Operands read as zero beyond their edges, which also makes the output's padding zero.
 
-`V` is a `gemm_triton.Variant`. With `V.tma` the matrices are tensor descriptors, else pointers.
+`V` is a `gemm.triton.Variant`. With `V.tma`, from Hopper on, the matrices are tensor descriptors and
+the kernel may start while its predecessor drains. Otherwise they are pointers.
 """
 
 import triton
@@ -21,16 +22,16 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def gemm(
-    x, w, x_scales, w_scales, dense, codes, block_scales,
-    alpha, bias, out_scale, residual, gate, table,
-    M, N, K, segment_rows, bias_size, table_size, tokens, column,
+    x, w, x_block_scales, w_block_scales, dense, codes, block_scales,
+    w_scale, x_scale, bias, out_scale, residual, gate, table,
+    M, N, K, segment_rows, x_scale_size, bias_size, table_size, tokens, column,
     x_stride, w_stride, dense_stride, codes_stride,
     residual_batch_stride, residual_token_stride,
-    gate_offset, gate_batch_stride, gate_token_stride, table_offset,
+    gate_batch_stride, gate_token_stride,
     factor, out_factor,
     V: tl.constexpr,
 ):  # fmt: skip
-    if V.overlap:  # as `await_predecessor` in common.cuh
+    if V.tma:  # as `await_predecessor` in common.cuh
         gdc_launch_dependents()
         gdc_wait()
     tiles_m = tl.cdiv(M, V.block_m)
@@ -43,15 +44,15 @@ def gemm(
         tensor_scale = tl.load(out_scale) * out_factor
         high, low = _reciprocal(tensor_scale * 6.0 if V.format == "nvfp4" else tensor_scale)
         inverse = (tensor_scale, high, low)
-    affine = (alpha, factor, segment_rows, bias, bias_size)
+    affine = (w_scale, tl.load(x_scale, x_scale_size > 0, 1.0), factor, segment_rows, bias, bias_size)
     stream = (residual, residual_batch_stride, residual_token_stride, tokens)
-    gates = (gate + gate_offset, gate_batch_stride, gate_token_stride, table + table_offset, table_size)
+    gates = (gate, gate_batch_stride, gate_token_stride, table, table_size)
 
     # The epilogue counts tiles for itself: the pipeliner runs the loads several steps ahead of it.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(
         tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0),
-        flatten=V.flatten, disallow_acc_multi_buffer=V.single_accumulator,
+        flatten=V.tma, disallow_acc_multi_buffer=V.single_accumulator,
     ):  # fmt: skip
         m, n = _tile_origin(tile, tiles_m, tiles_n, V)
         acc = tl.zeros((tl.constexpr(V.block_m), tl.constexpr(V.block_n)), tl.float32)
@@ -59,8 +60,8 @@ def gemm(
             a = _load(x, m, step * V.block_k, M, K, x_stride, V.block_m, V)
             b = _load(w, n, step * V.block_k, N, K, w_stride, V.block_n, V)
             if V.operands == "nvfp4":
-                a_scales = _load_block_scales(x_scales, m, step, V.block_m, V)
-                b_scales = _load_block_scales(w_scales, n, step, V.block_n, V)
+                a_scales = _load_block_scales(x_block_scales, m, step, V.block_m, V)
+                b_scales = _load_block_scales(w_block_scales, n, step, V.block_n, V)
                 if V.emulate_dot:
                     acc = tl.dot(_decode(a, a_scales), _decode(b, b_scales).T, acc)
                 else:
@@ -171,13 +172,13 @@ def _slice(tile, V: tl.constexpr):
 @triton.jit
 def _load_affine(n, N, affine, V: tl.constexpr):
     """Each slice's multiplier and bias."""
-    alpha, factor, segment_rows, bias, bias_size = affine
-    scale = tl.load(alpha + n // segment_rows) * factor
+    w_scale, x_scale, factor, segment_rows, bias, bias_size = affine
+    scale = tl.load(w_scale + n // segment_rows) * x_scale * factor
     scales, biases = (), ()
     for i in tl.static_range(V.block_n // V.slice_n):
         columns = n + i * V.slice_n + tl.arange(0, V.slice_n)[None, :]
-        if V.alpha_per_column:
-            scales += (tl.load(alpha + tl.minimum(columns, N - 1) // segment_rows) * factor,)
+        if V.scale_per_column:
+            scales += (tl.load(w_scale + tl.minimum(columns, N - 1) // segment_rows) * x_scale * factor,)
         else:
             scales += (scale,)
         biases += (tl.load(bias + columns, columns < bias_size, 0.0),)

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The portable 8-bit attention kernels. `attention_triton` compiles and launches them.
+"""The portable 8-bit attention kernels. `attention.triton` compiles and launches them.
 
 `statistics` sums K and takes V's largest magnitude, per channel, in up to SPLITS parts.
 `prepare` writes K and V for one group of 128 keys, zero-padded and head by head, so that the main
@@ -11,6 +11,7 @@ since FP8 tensor cores keep few bits of a running sum.
 
 STATIC: Q and K are E4M3 already, and `scales` holds Q's, K's and V's. Where the GPU has no E4M3,
 `v_out` is 16-bit, and so is P.
+LENGTHS: a sample sees only its first `lengths[sample]` keys. One that has none gets zeros.
 """
 
 import triton
@@ -36,13 +37,25 @@ def _rows(x, batch_stride, token_stride, head_stride, tokens, D: tl.constexpr):
 
 
 @triton.jit
+def _length(lengths, keys, LENGTHS: tl.constexpr):
+    if LENGTHS:
+        keys = tl.minimum(tl.maximum(tl.load(lengths + tl.program_id(2)), 1), keys)
+    return keys
+
+
+@triton.jit
 def _to_int8(x):
     """Adding 1.5 x 2^23 rounds to the nearest even integer and leaves it in the low bits."""
     return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
-def statistics(k, v, partials, keys, k_batch, k_token, k_head, v_batch, v_token, v_head, D: tl.constexpr):
+def statistics(
+    k, v, partials, lengths,
+    keys, k_batch, k_token, k_head, v_batch, v_token, v_head,
+    D: tl.constexpr, LENGTHS: tl.constexpr,
+):  # fmt: skip
+    keys = _length(lengths, keys, LENGTHS)
     total = tl.zeros((32, D), tl.float32)
     largest = tl.zeros((32, D), tl.float32)
     for start in range(tl.program_id(0) * 32, keys, SPLITS * 32):
@@ -58,10 +71,11 @@ def statistics(k, v, partials, keys, k_batch, k_token, k_head, v_batch, v_token,
 
 @triton.jit
 def prepare(
-    k, v, partials, scales, k_out, v_out, k_steps, v_steps,
+    k, v, partials, scales, k_out, v_out, k_steps, v_steps, lengths,
     keys, k_batch, k_token, k_head, v_batch, v_token, v_head,
-    D: tl.constexpr, STATIC: tl.constexpr,
+    D: tl.constexpr, STATIC: tl.constexpr, LENGTHS: tl.constexpr,
 ):  # fmt: skip
+    keys = _length(lengths, keys, LENGTHS)
     within, channels = tl.arange(0, GROUP), tl.arange(0, D)
     tokens = tl.program_id(0) * GROUP + within
     inside = (tokens < keys)[:, None]
@@ -110,9 +124,9 @@ def _accumulate(state, q, q_step, k, v, k_steps, start, keys, D: tl.constexpr, L
 
 @triton.jit
 def attend(
-    q, k, v, k_steps, v_steps, scales, out,
+    q, k, v, k_steps, v_steps, scales, out, lengths,
     queries, keys, q_batch, q_token, q_head, out_batch, out_token, out_head, softmax_scale,
-    D: tl.constexpr, STATIC: tl.constexpr,
+    D: tl.constexpr, STATIC: tl.constexpr, LENGTHS: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     inside = (tokens < queries)[:, None]
@@ -128,12 +142,15 @@ def attend(
     k, v, k_steps = k + first * D, v + first * D, k_steps + first
     zeros = tl.zeros((QUERIES,), tl.float32)
     state = (tl.zeros((QUERIES, D), tl.float32), zeros - float("inf"), zeros)
+    keys = _length(lengths, keys, LENGTHS)
     last = (keys - 1) // KEYS * KEYS
     for start in range(0, last, KEYS):
         state = _accumulate(state, codes, q_step, k, v, k_steps, start, keys, D, False)
     acc, _, total = _accumulate(state, codes, q_step, k, v, k_steps, last, keys, D, True)
 
     acc /= total[:, None]
+    if LENGTHS:
+        acc = tl.where(tl.load(lengths + tl.program_id(2)) > 0, acc, 0.0)
     if v.dtype.element_ty.is_fp8():
         acc *= tl.load(v_steps + _plane() * D + tl.arange(0, D))[None, :]
     tl.store(_rows(out, out_batch, out_token, out_head, tokens, D), acc.to(out.dtype.element_ty), inside)

@@ -4,25 +4,25 @@ import ctypes
 import functools
 from typing import Any
 
-from surgery.ops.launch import checked
+from surgery.cuda.driver import api, checked
 
 # Drivers up to CUDA 13.1 set a bit in the map of a tensor under this size that can make a copy fault.
 # CUTLASS and newer Triton clear it too.
-SMALL_BYTES = 2**17
+_SMALL_BYTES = 2**17
 _SWIZZLE_128B = 3
 
 
-class TensorMap(bytes):
+class TensorMap(ctypes.Structure):
     """The 128 bytes that a kernel takes, and what they were made from."""
 
+    _fields_ = (("words", ctypes.c_uint64 * 16),)
+    alignment = 64
+
     address: int
-    view: tuple[Any, ...]
-
-    def moved(self, address: int) -> "TensorMap":
-        return self if address == self.address else encode(address, *self.view)
+    view: tuple[Any, ...]  # the other arguments of `encode`
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=8192)
 def encode(
     address: int,
     shape: tuple[int, ...],
@@ -35,8 +35,7 @@ def encode(
 
     It depends on the arguments alone, so a cached one cannot go stale.
     """
-    from cuda.bindings import driver
-
+    driver = api()
     # A dimension of one may have any stride in torch, but the driver checks them all.
     span, byte_strides = element_size * shape[-1], []
     for size, stride in zip(shape[-2::-1], strides[-2::-1], strict=True):
@@ -56,9 +55,9 @@ def encode(
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    words = (ctypes.c_uint64 * 16).from_address(checked(result, f"a tensor map of {list(shape)}").getPtr())
-    if span < SMALL_BYTES and checked(driver.cuDriverGetVersion(), "reading its version") <= 13010:
-        words[1] &= ~(1 << 21)
-    encoded = TensorMap(words)
+    written = checked(result, f"a tensor map of {list(shape)}")
+    encoded = TensorMap.from_buffer_copy(ctypes.string_at(written.getPtr(), ctypes.sizeof(TensorMap)))
+    if span < _SMALL_BYTES and checked(driver.cuDriverGetVersion(), "reading its version") <= 13010:
+        encoded.words[1] &= ~(1 << 21)
     encoded.address, encoded.view = address, (shape, strides, box, element_size, swizzle)
     return encoded

@@ -1,0 +1,1 @@
+"""Compiles, loads, launches and records kernels. Nothing here knows what they compute."""

@@ -1,0 +1,135 @@
+"""Launches a compiled kernel, from NVRTC or from Triton, on torch's current stream."""
+
+import ctypes
+import functools
+import threading
+from typing import Any, NamedTuple
+
+from surgery import torch_private
+from surgery.cuda import driver, recording, tensor_map
+from surgery.cuda.driver import checked
+from surgery.cuda.parameters import POINTER, walk
+from surgery.errors import KernelError
+
+Grid = tuple[int, int, int]
+_MAX_OUTER_BLOCKS = 65535  # in the grid's second and third dimension
+
+
+class Binary(NamedTuple):
+    """A kernel compiled for one architecture, and how to call it."""
+
+    name: str
+    cubin: bytes
+    threads: int
+    shared_bytes: int  # dynamic
+    parameters: Any  # a `structure` that holds them all
+    offsets: tuple[int, ...]  # where in that each parameter of the entry point starts
+    overlaps: bool  # it may start while its predecessor drains: see `await_predecessor` in common.cuh
+    prefetch: recording.Prefetch | None = None
+
+
+class _Arguments:
+    """The values of a kernel's parameters, and the list of pointers that the driver reads them through."""
+
+    def __init__(self, binary: Binary) -> None:
+        self.values = binary.parameters()
+        self.bytes = memoryview(self.values).cast("B")
+        start = ctypes.addressof(self.values)
+        self._pointers = (POINTER * len(binary.offsets))(*(start + offset for offset in binary.offsets))
+        self.address = ctypes.addressof(self._pointers)
+
+
+class Function:
+    """A kernel loaded on one device, for the life of the process."""
+
+    def __init__(self, binary: Binary, device: int) -> None:
+        self.binary, self.device = binary, device
+        self._zeros = bytes(ctypes.sizeof(binary.parameters))
+        self._local = threading.local()  # the driver reads the arguments without the GIL
+        api, name = driver.api(), binary.name
+        with driver.made_current(device):
+            module = checked(api.cuModuleLoadData(binary.cubin), name)
+            self.handle = checked(api.cuModuleGetFunction(module, name.encode()), name)
+            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(api.cuFuncSetAttribute(self.handle, limit, binary.shared_bytes), name)
+            occupancy = api.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            per_processor = checked(occupancy(self.handle, binary.threads, binary.shared_bytes), name)
+        self.resident_blocks: int = per_processor * driver.processors(device)  # a persistent kernel's grid
+        self._start = api.cuLaunchKernelEx
+
+    def __call__(self, grid: Grid, /, **fields: Any) -> None:
+        """`fields` name the members of the kernel's parameters."""
+        if 0 in grid:
+            return
+        try:
+            arguments = self._local.arguments
+        except AttributeError:
+            arguments = self._local.arguments = _Arguments(self.binary)
+        arguments.bytes[:] = self._zeros
+        arguments.values.__init__(**fields)
+        config = _config(self, grid, torch_private.stream_handle(self.device))
+        if driver.is_current(self.device):
+            self.start(config, arguments)
+        else:
+            with driver.made_current(self.device):
+                self.start(config, arguments)
+        if (recorder := recording.current.recorder) is not None:
+            recorder.add_launch(_RecordedLaunch(self, grid, fields, recorder))
+
+    def start(self, config: Any, arguments: _Arguments) -> None:
+        result = self._start(config, self.handle, arguments.address, 0)
+        if result[0]:
+            checked(result, self.binary.name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _config(function: Function, grid: Grid, stream: int) -> Any:
+    if (outer := max(grid[1:])) > _MAX_OUTER_BLOCKS:
+        raise KernelError(f"A batch of {outer} is over the kernels' limit of {_MAX_OUTER_BLOCKS}")
+    api, binary = driver.api(), function.binary
+    config = api.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
+    config.sharedMemBytes = binary.shared_bytes
+    config.hStream = api.CUstream(stream)
+    if binary.overlaps:
+        attribute = api.CUlaunchAttribute()
+        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+class _RecordedLaunch(recording.Launch):
+    """The same launch, with its addresses moved to wherever a replay's regions lie."""
+
+    def __init__(
+        self, function: Function, grid: Grid, fields: dict[str, Any], recorder: recording.Recorder
+    ) -> None:
+        self.function, self.grid, self.device = function, grid, function.device
+        self.prefetch = function.binary.prefetch
+        self.arguments = _Arguments(function.binary)
+        self.arguments.values.__init__(**fields)
+        self.words = self.arguments.bytes.cast("Q")
+        self.pointers, self.maps = [], []
+        for name, at, kind in walk(function.binary.parameters):
+            if kind is POINTER and (place := recorder.locate(self.words[at // 8])).region:
+                self.pointers.append((at // 8, *place))
+            elif kind is tensor_map.TensorMap and (place := recorder.locate(fields[name].address)).region:
+                self.maps.append((name, fields[name].view, *place))
+        self.stream, self.config = -1, None
+
+    def take_over(self, expansion: "_RecordedLaunch") -> None:
+        self.arguments.bytes[: len(expansion.arguments.bytes)] = expansion.arguments.bytes
+        self.pointers += expansion.pointers
+
+    def __call__(self, replay: recording.Replay) -> None:
+        if replay.moved:
+            bases = replay.bases
+            for word, region, offset in self.pointers:
+                self.words[word] = bases[region] + offset
+            for name, view, region, offset in self.maps:
+                setattr(self.arguments.values, name, tensor_map.encode(bases[region] + offset, *view))
+        if replay.stream != self.stream:
+            self.stream, self.config = replay.stream, _config(self.function, self.grid, replay.stream)
+        self.function.start(self.config, self.arguments)

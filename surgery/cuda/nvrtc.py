@@ -1,0 +1,117 @@
+"""Compiles the CUDA sources with NVRTC at first use, and keeps the results on disk."""
+
+import ctypes
+import functools
+import hashlib
+import io
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surgery import resources
+from surgery.cuda import disk_cache, driver
+from surgery.cuda.launch import Binary, Function
+from surgery.cuda.parameters import walk
+from surgery.cuda.recording import Prefetch
+from surgery.errors import KernelError
+
+_IMPORTING = threading.Lock()  # a second thread would find cuda.core half imported
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: str
+    log: str  # the assembler's report: registers, spills, static shared memory
+
+
+class Kernel:
+    """One specialization of `kernels/<source>`: `defines` become its macros.
+
+    The entry point takes one struct, `Params`. `parameters` is its twin here, and the build fails unless
+    every field has the same name, place and size in both.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        entry: str,
+        parameters: Any,
+        *,
+        threads: int,
+        shared_bytes: int = 0,
+        hopper_only: bool = False,
+        prefetch: Prefetch | None = None,
+        **defines: int,
+    ) -> None:
+        self.source, self.entry, self.parameters = source, entry, parameters
+        self.threads, self.shared_bytes = threads, shared_bytes
+        self.hopper_only, self.prefetch = hopper_only, prefetch
+        self.defines = {name: int(value) for name, value in defines.items()}
+        self._loaded: dict[int, Function] = {}
+
+    def __repr__(self) -> str:
+        return f"{self.entry}({', '.join(f'{name}={value}' for name, value in self.defines.items())})"
+
+    def supports(self, capability: int) -> bool:
+        return capability == 90 or not self.hopper_only
+
+    def on(self, device: int) -> Function:
+        if device not in self._loaded:
+            capability = driver.capability(device)
+            call = (self.threads, self.shared_bytes, self.parameters, (0,), capability >= 90, self.prefetch)
+            self._loaded[device] = Function(Binary(self.entry, self.cubin(capability), *call), device)
+        return self._loaded[device]
+
+    def cubin(self, capability: int) -> bytes:
+        key = (_toolchain(), self._text(), self, capability)
+        cubin = disk_cache.read("kernels", key)
+        if cubin is None:
+            cubin = self.compile(capability).cubin
+            disk_cache.write("kernels", key, cubin)
+        return cubin
+
+    def compile(self, capability: int) -> Compiled:
+        """Needs no GPU."""
+        architecture = driver.architecture(capability)
+        try:
+            with _IMPORTING:
+                from cuda.bindings import nvrtc
+                from cuda.core import Program, ProgramOptions
+
+            options = ProgramOptions(
+                name=f"{self.entry}.main.cu",
+                arch=architecture,
+                std="c++17",
+                include_path=str(resources.folder("kernels")),
+                define_macro=[(name, str(value)) for name, value in self.defines.items()],
+                ptxas_options="-v",
+            )
+            log = io.StringIO()
+            program = Program(self._text(), "c++", options)
+            cubin = bytes(program.compile("cubin", logs=log).code)
+            # cuda-core returns PTX only where there is a driver to load it.
+            ptx = b" " * nvrtc.nvrtcGetPTXSize(program.handle)[1]
+            nvrtc.nvrtcGetPTX(program.handle, ptx)
+        except Exception as error:
+            raise KernelError(f"NVRTC could not compile {self} for {architecture}: {error}") from error
+        return Compiled(cubin, ptx.rstrip(b"\0").decode(), log.getvalue())
+
+    def _text(self) -> str:
+        fields = (
+            f"CHECK_FIELD({name}, {at}, {ctypes.sizeof(kind)});" for name, at, kind in walk(self.parameters)
+        )
+        size = f"static_assert(sizeof(Params) == {ctypes.sizeof(self.parameters)});"
+        return "\n".join([f'#include "{self.source}"', size, *fields])
+
+
+@functools.cache
+def _toolchain() -> str:
+    """Everything besides the macros that decides a build: compiler, sources, headers and flags."""
+    try:
+        from cuda.bindings import nvrtc
+
+        version = nvrtc.nvrtcVersion()[1:]
+    except Exception as error:
+        raise KernelError(f"NVRTC is not available; it comes with torch's CUDA builds: {error}") from error
+    files = [*sorted(resources.folder("kernels").glob("*.cu*")), Path(__file__)]
+    return hashlib.sha256(repr((version, [file.read_bytes() for file in files])).encode()).hexdigest()

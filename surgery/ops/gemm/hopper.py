@@ -1,0 +1,139 @@
+"""Tilings and launch of our FP8 GEMM for Hopper (kernels/gemm.cu)."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from surgery.cuda.nvrtc import Kernel
+from surgery.cuda.parameters import FLOAT, INTEGER, POINTER, Rows, address, rows, structure
+from surgery.cuda.recording import Prefetch
+from surgery.cuda.tensor_map import TensorMap, encode
+from surgery.ops import modulation, store
+from surgery.ops.expand import Expansion
+from surgery.ops.gemm.problem import Call, Product
+
+CHANNELS = DEPTH = 128  # of a tile, and of a step
+_SHARED_BYTES = 227 * 1024
+_GROUP_ROWS = 2048  # rows of x that stay in L2 while the weights stream past
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    cluster: int
+
+    @property
+    def name(self) -> str:
+        return f"hopper {self.tokens}x{CHANNELS}/{self.cluster}"
+
+    def launch(self, product: Product, call: Call) -> None:
+        x, w, low_rank, residual = product.x, product.w, call.low_rank, call.epilogue.residual
+        (height, depth), channels = x.shape, w.shape[0]
+        tiling, gate_dtype, per_row = self, None, False
+        optional: dict[str, Any] = {}
+        if residual is not None:
+            stream, gates, gate = residual
+            row, gate_dtype = modulation.row(gates, gate), modulation.dtype_of(gates)
+            per_row = len(stream) > 1 or row.values.token_stride != 0
+            optional = {"residual": rows(stream), "gate": row, "tokens": stream.shape[1]}
+        if low_rank is not None:
+            rank, parts = low_rank.rank, low_rank.parts
+            if channels // parts % (CHANNELS * self.cluster):  # a cluster shares one part's factor
+                tiling = Tiling(self.tokens, 1)
+            box = (self.tokens // tiling.cluster, 1, DEPTH // 2)
+            optional["low"] = encode(
+                low_rank.low.data_ptr(), (height, parts, rank), (parts * rank, rank, 1), box, 2
+            )
+            box = (1, CHANNELS, DEPTH // 2)
+            optional["up"] = encode(low_rank.up.data_ptr(), (1, channels, rank), (0, rank, 1), box, 2)
+            optional |= {"rank_steps": -(-2 * rank // DEPTH), "part_channels": channels // parts}
+
+        form, gelu = store.form_of(call.out, call.dtype), call.epilogue.activation is not None
+        kernel = _kernel(tiling, form, gelu, residual is not None, gate_dtype, per_row, low_rank is not None)
+        function, row_tiles = kernel.on(x.get_device()), -(-height // self.tokens)
+        function(
+            (min(row_tiles * channels // CHANNELS, function.resident_blocks), 1, 1),
+            x=encode(
+                x.data_ptr(),
+                (1, height, depth),
+                (0, x.stride(0), 1),
+                (1, self.tokens // tiling.cluster, DEPTH),
+            ),
+            w=encode(w.data_ptr(), (1, channels, depth), (0, w.stride(0), 1), (1, CHANNELS, DEPTH)),
+            x_scale=address(product.x_scale),
+            w_scale=address(product.w_scale),
+            bias=address(product.bias),
+            channels=channels,
+            steps=-(-depth // DEPTH),
+            segment_channels=channels // product.segments,
+            group=-(-row_tiles // -(-height // _GROUP_ROWS)),
+            factor=product.factor,
+            store=store.fields(call.out, height, channels),
+            **optional,
+        )
+
+
+def tiling_for(processors: int, rows: int, channels: int) -> Tiling:
+    """The fewest rows on the busiest SM. Under 160 rows a tile, shared memory is the limit instead."""
+
+    def cost(tokens: int) -> float:
+        waves = -(-(-(-rows // tokens) * channels // CHANNELS) // processors)
+        return waves * (max(tokens, 48 + 0.7 * tokens) + 6)
+
+    return Tiling(min(range(64, 257, 16), key=cost), 1 if channels // CHANNELS % 2 else 2)
+
+
+@functools.cache
+def _kernel(
+    tiling: Tiling,
+    form: store.Form,
+    gelu: bool = False,
+    residual: bool = False,
+    gate_dtype: torch.dtype | None = None,
+    per_row: bool = False,
+    low_rank: bool = False,
+) -> Kernel:
+    tokens = tiling.tokens
+    parameters = structure(
+        "Params",
+        prefetch=Expansion,
+        **dict.fromkeys(("x", "w", "low", "up") if low_rank else ("x", "w"), TensorMap),
+        **dict.fromkeys(("x_scale", "w_scale", "bias"), POINTER),
+        residual=Rows,
+        gate=modulation.Row,
+        **dict.fromkeys(("tokens", "channels", "steps", "segment_channels", "group"), INTEGER),
+        **dict.fromkeys(("rank_steps", "part_channels"), INTEGER),
+        factor=FLOAT,
+        store=store.Fields,
+    )
+    return Kernel(
+        "gemm.cu",
+        "gemm_fp8",
+        parameters,
+        threads=512,
+        shared_bytes=_SHARED_BYTES,
+        hopper_only=True,
+        prefetch=Prefetch.CARRIER,
+        **form.macros(),
+        SHARED_BYTES=_SHARED_BYTES,
+        TOKENS=tokens,
+        MMA_TOKENS=tokens if tokens <= 192 else tokens // 2,
+        CLUSTER=tiling.cluster,
+        STAGES=(_SHARED_BYTES - 256 - 2 * CHANNELS * tokens) // ((CHANNELS + tokens) * DEPTH),
+        GELU=gelu,
+        RESIDUAL=residual,
+        GATE=gate_dtype is not None,
+        FLOAT_MODULATION=gate_dtype == torch.float32,
+        PER_ROW=per_row,
+        LOW_RANK=low_rank,
+    )
+
+
+def variants() -> Iterator[Kernel]:
+    dense = store.Form(torch.bfloat16)
+    yield _kernel(Tiling(256, 2), store.Form(torch.bfloat16, False, "e4m3"), gelu=True)
+    yield _kernel(Tiling(208, 1), dense, residual=True, gate_dtype=torch.float32)
+    yield _kernel(Tiling(192, 2), store.Form(torch.float16), False, True, torch.float16, per_row=True)
+    yield _kernel(Tiling(64, 2), store.Form(torch.float16, True, "nvfp4"), low_rank=True)
+    yield _kernel(Tiling(256, 2), dense, low_rank=True)

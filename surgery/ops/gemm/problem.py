@@ -1,0 +1,172 @@
+"""One GEMM as the GPU back ends see it: its checks, and its operands in a format that tensor cores take.
+
+route      input    weight        multiplied as
+fp8        E4M3     either        E4M3; an NVFP4 weight is expanded first
+nvfp4      NVFP4    NVFP4         NVFP4, on Blackwell
+decoded    NVFP4    NVFP4         16 bits, which hold code x block scale exactly
+dense      16 bits  either        16 bits
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from surgery import formats
+from surgery.errors import KernelError
+from surgery.ops import modulation, store
+from surgery.ops.checks import aligned, require
+from surgery.ops.expand import expand
+from surgery.ops.records import Destination, Epilogue, LowRank, Operand, Weight
+
+NATIVE_NVFP4 = (100, 103, 120, 121)  # compute capabilities
+
+
+class Call(NamedTuple):
+    x: Operand
+    weight: Weight
+    low_rank: LowRank | None
+    epilogue: Epilogue
+    out: Destination
+    dtype: torch.dtype
+
+
+class Product(NamedTuple):
+    """`w_scale[segment] x x_scale x factor x (x @ w.T) + bias`. Both matrices have 16-byte-aligned rows."""
+
+    operands: str  # "dense" (16 bits), "e4m3" or "nvfp4"
+    x: Tensor  # [M, K]; NVFP4 has K/2 bytes a row
+    w: Tensor  # [N, K or more]
+    w_scale: Tensor | None  # None if it was folded into `w`
+    segments: int
+    bias: Tensor | None
+    x_scale: Tensor | None = None
+    factor: float = 1.0
+    x_block_scales: Tensor | None = None
+    w_block_scales: Tensor | None = None
+
+    def segment(self, index: int) -> "Product":
+        """The product for one weight scale, with N padded to a multiple of 16."""
+        rows = self.w.shape[0] // self.segments
+        start, stop = index * rows, (index + 1) * rows
+        w, scales = self.w[start:stop], self.w_block_scales
+        bias = None if self.bias is None else self.bias[start:stop]
+        if padding := -rows % 16:
+            w = F.pad(w, (0, 0, 0, padding))
+            bias = None if bias is None else F.pad(bias, (0, padding))
+        if scales is not None and rows % formats.TILE_ROWS:
+            scales = formats.swizzle(formats.unswizzle(scales)[start:stop])
+        elif scales is not None:
+            scales = scales[start:stop]
+        w_scale = None if self.w_scale is None else self.w_scale[index : index + 1]
+        return self._replace(w=w, w_scale=w_scale, segments=1, bias=bias, w_block_scales=scales)
+
+
+def route_of(x: Operand, capability: int) -> str:
+    if x.block_scales is not None:
+        return "nvfp4" if capability in NATIVE_NVFP4 else "decoded"
+    return "dense" if x.codes is None else "fp8"
+
+
+def product_of(call: Call, route: str, fold_scale: bool = False) -> Product:
+    """`fold_scale` multiplies the weight scale into a `dense` route's weights, which rounds them."""
+    operand, weight, dtype = call.x, call.weight, call.dtype
+    x, w, block_scales, bias = (
+        aligned(operand.data.flatten(0, 1)),
+        weight.codes,
+        weight.block_scales,
+        weight.bias,
+    )
+    if bias is not None and (bias.dtype != dtype or bias.data_ptr() % 16):
+        bias = bias.to(dtype, copy=True)
+    scaling = (weight.scale, weight.segments, bias, operand.scale)
+
+    if route == "fp8" and block_scales is None:
+        return Product("e4m3", x, w, *scaling, operand.factor)
+    if route == "dense":
+        folded = weight.scale[: weight.segments] if fold_scale else None
+        x, w = x.to(dtype), _dense_weight(weight, dtype, folded)
+        return Product("dense", x, w, None, 1, bias) if fold_scale else Product("dense", x, w, *scaling[:3])
+    assert block_scales is not None
+    if route == "fp8":
+        w = expand(w, block_scales, torch.uint8) if weight.expanded is None else weight.expanded
+        return Product("e4m3", x, w, *scaling, operand.factor * formats.EXPANSION_DIVISOR)
+    if route == "nvfp4":
+        return Product("nvfp4", x, w, *scaling, operand.factor, operand.block_scales, block_scales)
+    assert operand.block_scales is not None
+    x, w = expand(x, operand.block_scales, dtype), expand(w, block_scales, dtype)
+    return Product("dense", x, w, *scaling, operand.factor)
+
+
+def _dense_weight(weight: Weight, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
+    if weight.block_scales is not None:
+        return expand(weight.codes, weight.block_scales, dtype, scale)
+    values = weight.codes.view(torch.float8_e4m3fn).to(dtype)
+    if scale is not None:
+        values.view(scale.numel(), -1).mul_(formats.from_bits(scale)[:, None])
+    return values
+
+
+def check_formats(x: Operand, weight: Weight) -> None:
+    """Whether the input fits the layer, on any device."""
+    if x.codes is not None and x.scale is None:
+        raise ValueError("quantized input needs its scale")
+    if x.block_scales is not None and weight.block_scales is None:
+        raise ValueError("an FP8 layer cannot read NVFP4 input")
+    width = x.data.shape[2] * (1 if x.block_scales is None else 2)
+    if formats.padded_width(width) != weight.depth:
+        raise ValueError(f"the input has {width} features, and the weight {weight.depth} with its padding")
+
+
+def check_weight(weight: Weight) -> None:
+    codes, block_scales, scale, bias, _, expanded = weight
+    rows, depth = codes.shape[0], weight.depth
+    require(codes, "A linear's `scale`", scale, scale.shape[:1], torch.int32)
+    if bias is not None:
+        require(codes, "A linear's `bias`", bias, (rows,), bias.dtype)
+    for name, tensor, shape in (
+        ("codes", codes, codes.shape),
+        ("block_scales", block_scales, formats.block_scale_shape(rows, depth)),
+        ("expanded", expanded, (rows, depth)),
+    ):
+        if tensor is not None:
+            require(codes, f"A linear's `{name}`", tensor, shape, torch.uint8)
+            if not tensor.is_contiguous() or tensor.data_ptr() % 16:
+                raise KernelError(f"A linear's `{name}` must be contiguous, and start on 16 bytes")
+    if not codes.is_cuda or rows % len(scale):
+        raise KernelError(
+            f"A linear of {rows} rows and {len(scale)} scales on {codes.device} cannot run on a GPU"
+        )
+
+
+def checked(call: Call) -> Call:
+    """`call`, with whatever its epilogue reads checked and aligned. Binding has checked the weight."""
+    x, weight, low_rank, epilogue, out, dtype = call
+    check_formats(x, weight)
+    data, columns = x.data, weight.codes.shape[0]
+    batch, tokens, depth = data.shape
+    if data.get_device() != weight.codes.get_device():
+        raise KernelError(f"A linear's weight is on {weight.codes.device}, but its input on {data.device}")
+    if depth % formats.BLOCK:
+        raise KernelError(f"A linear's input must be padded to a multiple of 16 features, but has {depth}")
+    if x.codes is not None and x.scale is not None:
+        require(data, "The input's scale", x.scale, (1,), torch.int32)
+    if x.block_scales is not None:
+        needed = formats.block_scale_shape(batch * tokens, 2 * depth)
+        require(data, "The input's block scales", x.block_scales, needed, torch.uint8)
+    store.check(data, out, (batch, tokens, columns), dtype)
+    if low_rank is not None:
+        require(
+            data, "The low-rank input", low_rank.low, (batch, tokens, low_rank.parts * low_rank.rank), dtype
+        )
+        require(data, "The low-rank weight", low_rank.up, (columns, low_rank.rank), dtype)
+        if columns % low_rank.parts or not all(factor.is_contiguous() for factor in low_rank):
+            raise KernelError(f"Low-rank factors must be contiguous, and divide {columns} columns evenly")
+        low_rank = LowRank(aligned(low_rank.low), aligned(low_rank.up))
+    elif epilogue.residual is None:
+        return call
+    if epilogue.residual is not None:
+        residual = modulation.readable_residual(data, epilogue.residual, (batch, tokens, columns), dtype)
+        epilogue = Epilogue(epilogue.activation, residual)
+    return Call(x, weight, low_rank, epilogue, out, dtype)

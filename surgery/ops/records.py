@@ -1,0 +1,168 @@
+"""What flows between the ops. B counts samples, S tokens, K a layer's inputs and N its outputs.
+
+A tensor of scales is int32 and holds FP32 bits. Kp is K padded with zeros to a multiple of 64.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surgery import formats
+
+
+class Operand(NamedTuple):
+    """An activation `[B, S, K]`: unquantized, quantized, or both. Its tensor scale is `factor` x `scale`."""
+
+    dense: Tensor | None = None  # [B, S, K] in the model's dtype
+    codes: Tensor | None = None  # uint8: [B, S, Kp] of E4M3, or [B, S, Kp/2] of E2M1 pairs
+    block_scales: Tensor | None = None  # uint8, swizzled, over B x S rows; NVFP4 only
+    scale: Tensor | None = None  # [1]
+    factor: float = 1.0
+
+    @property
+    def values(self) -> Tensor:
+        """The unquantized form, for a reader that has asked for it."""
+        assert self.dense is not None
+        return self.dense
+
+    @property
+    def data(self) -> Tensor:
+        """What a GEMM reads: the codes, if there are any."""
+        return self.values if self.codes is None else self.codes
+
+
+class Destination(NamedTuple):
+    """An operand's fields, and the column from which a kernel writes it."""
+
+    dense: Tensor | None = None
+    codes: Tensor | None = None
+    block_scales: Tensor | None = None
+    scale: Tensor | None = None
+    factor: float = 1.0
+    column: int = 0
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.dense, self.codes, self.block_scales, self.scale, self.factor)
+
+    @property
+    def format(self) -> str | None:
+        return None if self.codes is None else "e4m3" if self.block_scales is None else "nvfp4"
+
+
+class Store(NamedTuple):
+    """The forms in which a producer is asked to write its result.
+
+    An NVFP4 layer in `fp8` mode has factor 6, which maps the calibrated range to E4M3's. With `into`, the
+    result fills the columns from `column` on of an operand that several producers share. The producer of
+    its last columns writes the padding.
+    """
+
+    format: str | None = None  # "nvfp4", "e4m3", or None for no codes
+    scale: Tensor | None = None
+    factor: float = 1.0
+    dense: bool = True
+    into: Operand | None = None
+    column: int = 0
+
+    def allocate(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Destination:
+        """Room for a result of `shape` = `(B, S, K)` on `like`'s device."""
+        if self.into is not None:
+            return Destination(*self.into, self.column)
+        dense = like.new_empty(shape, dtype=dtype) if self.dense else None
+        if self.format is None:
+            return Destination(dense)
+        batch, tokens, width = shape
+        padded, scales = formats.padded_width(width), None
+        if self.format == "nvfp4":
+            padded //= 2
+            scales = like.new_empty(formats.block_scale_shape(batch * tokens, width), dtype=torch.uint8)
+        codes = like.new_empty((batch, tokens, padded), dtype=torch.uint8)
+        return Destination(dense, codes, scales, self.scale, self.factor)
+
+
+DENSE = Store()
+
+
+class Modulation(NamedTuple):
+    """AdaLN's rows: `values + table`, added in FP32. Scale rows already hold their `1 +`."""
+
+    values: Tensor  # [B, R, D], or [B, S, R, D] per token; FP32 or the model's dtype
+    table: Tensor | None = None  # int32 [R, D]
+
+    def row(self, index: int) -> Tensor:
+        """FP32 `[B, 1 or S, D]`."""
+        row = self.values[..., index, :].float()
+        if self.table is not None:
+            row = row + formats.from_bits(self.table)[index]
+        return row if row.ndim == 3 else row.unsqueeze(1)
+
+
+class Residual(NamedTuple):
+    """Adds a result `y` to the stream: `stream + y x modulation.row(gate)`, or a plain sum."""
+
+    stream: Tensor
+    modulation: Modulation | None = None
+    gate: int = 0
+
+    def added_to(self, y: Tensor) -> Tensor:
+        gated = y if self.modulation is None else y * self.modulation.row(self.gate)
+        return (self.stream + gated).to(self.stream.dtype)
+
+
+class LowRank(NamedTuple):
+    """A term `low @ up.T` beside a layer's product. Each of P equal parts of N has its own R of `low`."""
+
+    low: Tensor  # [B, S, P x R], contiguous, in the model's dtype
+    up: Tensor  # [N, R], likewise
+
+    @property
+    def rank(self) -> int:
+        return self.up.shape[1]
+
+    @property
+    def parts(self) -> int:
+        return self.low.shape[2] // self.rank
+
+    def add_to(self, y: Tensor) -> None:
+        """In place, on a contiguous `[B, S, N]`."""
+        lows = self.low.flatten(0, 1).to(y.dtype).split(self.rank, 1)
+        parts = (y.view(-1, y.shape[2]).chunk(len(lows), 1), lows, self.up.to(y.dtype).chunk(len(lows)))
+        for target, low, up in zip(*parts, strict=True):
+            target.addmm_(low, up.t())
+
+
+class Epilogue(NamedTuple):
+    """What follows a product, before the store. Each step rounds to the model's dtype."""
+
+    activation: str | None = None  # "gelu", in its tanh form
+    residual: Residual | None = None
+
+
+PLAIN = Epilogue()
+
+
+class Weight(NamedTuple):
+    """A packed layer's tensors, as `checkpoint.descriptors.Layer` lists them."""
+
+    codes: Tensor
+    block_scales: Tensor | None  # None: the codes are E4M3
+    scale: Tensor  # one for each equal segment of the rows
+    bias: Tensor | None = None
+    uniform: bool = True  # the first scale serves all rows
+    expanded: Tensor | None = None  # uint8 [N, Kp]: a resident E4M3 expansion of NVFP4 codes
+
+    @property
+    def segments(self) -> int:
+        return 1 if self.uniform else self.scale.shape[0]
+
+    @property
+    def depth(self) -> int:
+        """Kp."""
+        return self.codes.shape[1] * (1 if self.block_scales is None else 2)
+
+    def row_scales(self) -> Tensor:
+        """FP32 `[N]`."""
+        scales = formats.from_bits(self.scale)[: self.segments]
+        return scales.repeat_interleave(self.codes.shape[0] // self.segments)
