@@ -54,12 +54,6 @@ class Options:
             )
         return options
 
-    def fuses_gelu(self, stream: str) -> bool:
-        """Whether GELU is its GEMM's epilogue in a "single" or "dual" FLUX block, or in a "wan" one."""
-        if not self.fuse or self.mlp_gelu == "0":
-            return False
-        return stream == "wan" or self.mlp_gelu in ("full", "1", stream)
-
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
 

@@ -1,5 +1,6 @@
 """Every private name of PyTorch that the package uses. A new release of torch is checked here first."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -71,6 +72,9 @@ def in_dispatch_mode() -> bool:
 
 def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
+
+
+count_of_writes = operator.attrgetter("_version")  # for tensors that were not made in inference mode
 
 
 def version(tensor: Tensor) -> int:

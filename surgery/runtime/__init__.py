@@ -1,1 +1,1 @@
-"""Runs a re-packed checkpoint inside stock diffusers models."""
+"""The diffusers side: loading, the modules that stock code sees, LoRA, hooks, offloading and Ulysses."""

@@ -1,200 +1,215 @@
-"""Says which kernel serves each site of a loaded transformer, and why."""
+"""Prints what each module of a loaded transformer is bound to."""
 
 import itertools
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from surgery import formats, torch_private
 from surgery.checkpoint.findings import printable
-from surgery.ops import gemm_tuning
+from surgery.engine.attention import BoundAttention
+from surgery.engine.precision import resolve
+from surgery.engine.sites import BoundSite
 from surgery.ops.attention import backend
-from surgery.runtime import graphs, replay
-from surgery.runtime.configure import exemption, ignored_blocks, model_dtype
+from surgery.ops.gemm import tuning
+from surgery.runtime import graphed_forward
+from surgery.runtime.adopt import Bound, BoundBlock, binding_of
+from surgery.runtime.binding import DTYPE_NAMES, BoundModule, needs_stock_forward
+from surgery.runtime.configure import exemption
+from surgery.runtime.layout import find
 from surgery.runtime.linear import PackedLinear
-from surgery.runtime.sites import FusedBlock, Site
-from surgery.runtime.state import execution_device, resolve, runtime_of
+from surgery.runtime.loaded import execution_device, ignored_blocks, is_loaded, loaded, model_dtype
 
-_PRECISIONS = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
-_PRODUCERS = {
-    "layer_norm": "norm kernel",
-    "identity": "activation kernel",
-    "attention": "attention output",
-    "silu": "SiLU",
-}
-_STREAMS = {"wan": "feed-forward networks", "dual": "dual-stream blocks", "single": "single-stream blocks"}
+_PRODUCERS = {"identity": "activation kernel", "attention": "attention output", "silu": "SiLU"}
 
 
 def explain(model: Any) -> str:
     """A report on a transformer, or on each one of a pipeline, as it would run now."""
     components = getattr(model, "components", None)
-    found = {name: part for name, part in (components or {}).items() if hasattr(part, "_surgery")}
+    found = {name: part for name, part in (components or {}).items() if is_loaded(part)}
     if found:
         return "\n\n".join(f"{name}: {explain(part)}" for name, part in found.items())
-    return _Report(getattr(model, "_orig_mod", model)).text()
+    return "\n".join(map(printable, _Report(torch_private.uncompiled(model)).lines()))
 
 
 class _Report:
     def __init__(self, model: Any) -> None:
-        self.model, self.runtime = model, runtime_of(model)
-        self.options = self.runtime.options
+        self.model, self.plan, self.options = model, loaded(model).plan, loaded(model).options
         self.device, self.dtype = execution_device(model), model_dtype(model)
-        self.mode = resolve(self.device, self.dtype, self.options.activations)
-        self.precision = _PRECISIONS[self.dtype]
-        self.ignored = ignored_blocks(self.runtime.plan)
-        self.blocks = {
-            name: module for name, module in model.named_modules() if isinstance(module, FusedBlock)
-        }
-        self.linears = {m.layer.name: m for m in model.modules() if isinstance(m, PackedLinear)}
+        self.unquantized, self.ignored = DTYPE_NAMES[self.dtype], ignored_blocks(self.plan)
+        modules = dict(model.named_modules())
+        self.linears = {name: m for name, m in modules.items() if isinstance(m, PackedLinear)}
+        self.attentions = {name: m for name, m in modules.items() if isinstance(m, Bound)}
+        self.fused: dict[str, tuple[Any, BoundModule]] = {}
+        for name, block in modules.items():
+            if isinstance(block, BoundBlock):
+                binding = binding_of(block)
+                self.fused[name] = block, binding.bind(block, binding.precision, self.device, self.dtype)
+        self.blocks = tuple(self.plan.blocks if self.plan.family is None else self.fused)
 
-    def text(self) -> str:
+    def lines(self) -> Iterator[str]:
+        yield from self.settings()
+        yield from self.counts()
         alike = defaultdict(list)
-        for name, block in self.blocks.items():
-            alike[name.rpartition(".")[0], *self.describe_block(name, block)].append(name)
-        lines = [*self.settings(), *self.counts()]
-        for (stack, *rows), names in alike.items():
-            lines += ["", f"{stack} {_ranges([int(name.rpartition('.')[2]) for name in names])}:", *rows]
-        inside = {name for site in self.runtime.plan.sites for name in site.consumers}
-        if outside := [name for name in self.linears if name not in inside]:
-            lines += ["", "outside the blocks:", *(f"  {name}: {self.consumer(name)}" for name in outside)]
-        return "\n".join(map(printable, lines))
+        for name in self.blocks:
+            stack, _, number = name.rpartition(".")
+            rows = self.fused_block(*self.fused[name]) if name in self.fused else self.generic_block(name)
+            alike[stack, *rows].append(number)
+        for (stack, *rows), numbers in alike.items():
+            yield from ("", f"{stack} {_ranges(numbers)}:", *rows)
+        inside = tuple(f"{block}." for block in self.blocks)
+        if outside := [name for name in self.linears if not name.startswith(inside)]:
+            yield from ("", "outside the blocks:", *(f"  {self.linear(name, '')}" for name in outside))
 
-    def settings(self) -> list[str]:
+    def settings(self) -> Iterator[str]:
         options, cuda = self.options, self.device.type == "cuda"
         where = torch.cuda.get_device_name(self.device) if cuda else "the CPU, through the PyTorch references"
-        mode = self.mode
-        if options.activations == "auto":
-            mode += " (auto: follows the device that runs the model)"
-        if self.mode == "nvfp4" and cuda and torch.cuda.get_device_capability(self.device) < (10, 0):
-            mode += "; this GPU has no FP4 tensor cores, so the codes are decoded to 16 bits, exactly"
-        gemm = options.gemm
-        if cuda and gemm == "auto" and (chosen := gemm_tuning.choices()):
-            tally = Counter(choice.split()[0] for choice in chosen.values())
-            gemm += "; shapes timed in this process: " + ", ".join(f"{n} {name}" for name, n in tally.items())
-        size = sum(parameter.nbytes for parameter in self.model.parameters())
-        return [
-            f"{type(self.model).__name__} in {self.precision} on {where}",
-            f"activations: {mode}",
-            f"attention: {options.attention}",
-            f"gemm: {gemm}",
-            f"weights: {options.weights}, {size / 1e6:,.0f} MB",
-            f"cuda_graph: {graphs.status(self.model)}",
-            f"replay_launches: {replay.status(options, list(self.blocks.values()))}",
-        ]
-
-    def counts(self) -> list[str]:
-        states: Counter[str] = Counter()
-        total: Counter[str] = Counter()
-        gelu: Counter[str] = Counter()
-        shared = 0
-        for name, block in self.blocks.items():
-            total[block.stream] += 1
-            if name in self.ignored:
-                states[f"in {self.precision}"] += 1
-                continue
-            stock = block.parts.disturbed()
-            states["quantized and fused" if self.options.fuse and not stock else "quantized, unfused"] += 1
-            if not stock:
-                gelu[block.stream] += self.gelu_in_gemm(block)
-                site = block.sites.get("attn_in")
-                shared += block.stream == "single" and self.quantizes(site) and site.serves_all  # type: ignore[union-attr]
-        lines = [
-            "blocks: "
-            + ", ".join(f"{count} {state}" for state, count in sorted(states.items(), reverse=True))
-        ]
-        for stream, count in total.items():
-            line = f"{_STREAMS[stream]} ({count}): {gelu[stream]} fused GEMM + GELU"
-            lines.append(line + (f", {shared} shared-quantization" if stream == "single" else ""))
-        return lines
-
-    def quantizes(self, site: Site | None) -> bool:
-        return site is not None and any(linear.input_format(self.mode)[0] for linear in site.readers)
-
-    def gelu_in_gemm(self, block: Any, role: str | None = None) -> bool:
-        """Whether the GELU before the site `role`, or every GELU of `block`, is its GEMM's epilogue."""
-        first = {
-            "ffn_hidden": "ffn.net.0.proj",
-            "ff_hidden": "ff.net.0.proj",
-            "context_ff_hidden": "ff_context.net.0.proj",
-            "proj_out_in": "proj_mlp",
-        }
-        linears = [
-            block.get_submodule(first[name]) for name in first if name in block.sites and role in (None, name)
-        ]
-        return all(
-            type(linear) is PackedLinear and linear.fuses_gelu and not linear.layer.rank for linear in linears
+        mode = resolve(self.device, self.dtype, options.activations)
+        note = " (auto: follows the device that runs the model)" * (options.activations == "auto")
+        if mode == "nvfp4" and cuda and torch.cuda.get_device_capability(self.device) < (10, 0):
+            note += "; this GPU has no FP4 tensor cores, so the codes are decoded to 16 bits, exactly"
+        yield f"{type(self.model).__name__} in {self.unquantized} on {where}"
+        yield f"activations: {mode}{note}"
+        yield f"attention: {options.attention}"
+        yield f"gemm: {options.gemm}"
+        sizes = {(m.out_features, formats.padded_width(m.in_features)) for m in self.linears.values()}
+        for shape, choice in sorted(tuning.choices().items()) if options.gemm == "auto" else ():
+            if shape.gpu == where and (shape.columns, shape.depth) in sizes:
+                yield f"  {shape.depth} to {shape.columns}, {shape.epilogue}, up to {shape.most_rows:,} rows: {choice}"
+        yield f"weights: {options.weights}, {sum(p.nbytes for p in self.model.parameters()) / 1e6:,.0f} MB"
+        yield f"cuda_graph: {graphed_forward.status(self.model)}"
+        if self.plan.family is None:
+            yield "level: generic (the stock forward, on packed linears)"
+            return
+        recorded = sum(binding_of(block).recordings() > 0 for block, _ in self.fused.values())
+        replays = options.replay_launches and options.fuse
+        yield "replay_launches: " + (
+            f"on, {recorded} of {len(self.fused)} blocks recorded" if replays else "off"
         )
+        yield f"level: fused family {self.plan.family}"
 
-    def describe_block(self, name: str, block: Any) -> list[str]:
-        if block.parts.disturbed():
-            return ["  diffusers' own forward on the packed linears: a module inside is hooked or replaced"]
-        rows = []
-        for role, site in block.sites.items():
-            consumers = (
-                f"{consumer.removeprefix(name + '.')} [{self.consumer(consumer, site)}]"
-                for consumer in site.descriptor.consumers
+    def counts(self) -> Iterator[str]:
+        states: Counter[str] = Counter()
+        kinds: dict[str, list[list[BoundSite]]] = defaultdict(list)
+        for name in self.blocks:
+            block, bound = self.fused.get(name, (None, None))
+            fused = bound is not None and bound.parts is not None and self.options.fuse
+            state = "quantized and fused" if fused else "quantized, unfused"
+            states[f"in {self.unquantized}" if name in self.ignored else state] += 1
+            if bound is not None:
+                kinds[binding_of(block).block.label].append([] if name in self.ignored else _sites(bound))
+        yield "blocks: " + ", ".join(
+            f"{count} {state}" for state, count in sorted(states.items(), reverse=True)
+        )
+        for label, blocks in kinds.items():
+            line = f"{label} ({len(blocks)}): {sum(map(_gelu_in_gemm, blocks))} fused GEMM + GELU"
+            if any(
+                binding_of(block).block.label == label and _has_shared_site(block)
+                for block, _ in self.fused.values()
+            ):
+                shared = sum(
+                    any(s.linear and s.projections and s.codes and not s.dense for s in b) for b in blocks
+                )
+                line += f", {shared} shared-quantization"
+            yield line
+
+    def fused_block(self, block: Any, bound: BoundModule) -> list[str]:
+        if bound.parts is None:
+            return [f"  diffusers' own forward on the packed linears: {bound.reason}"]
+        rows, sites = [], _sites(bound)
+        for site in sites:
+            descriptor = site.descriptor
+            linears = site.projections | (
+                {} if site.linear is None else {descriptor.consumers[-1]: site.linear}
             )
-            rows.append(f"  {role:<20}{self.producer(block, site)} -> {', '.join(consumers)}")
-            if reason := self.reason(site):
-                rows[-1] += f" ({reason.replace(name + '.', '')})"
-        for attention in block.attentions:
-            rows.append(f"  {attention:<20}{self.attention(name, getattr(block, attention))}")
+            consumers = [f"{name} [{linear.describe()}]" for name, linear in linears.items()]
+            reason = descriptor.reason
+            if self.options.fuse and not self.options.share_quantization and len(descriptor.fused) > 1:
+                reason = "share_quantization=False"
+            text = f"{self.producer(site, sites)} -> {', '.join(consumers) or 'the attention module'}"
+            rows.append(f"  {descriptor.role:<20}{text}" + f" ({reason})" * bool(reason))
+        for name in binding_of(block).layout.attentions:
+            rows.append(f"  {name:<20}{self.attention(find(block, name), getattr(bound.parts, name))}")
         return rows
 
-    def producer(self, block: Any, site: Site) -> str:
+    def producer(self, site: BoundSite, sites: list[BoundSite]) -> str:
         kind = site.descriptor.producer.kind
         if not self.options.fuse:
             return f"{kind.replace('_', ' ')} in PyTorch"
-        if kind in _PRODUCERS:
-            text = _PRODUCERS[kind]
-        else:
-            text = "GEMM + GELU" if self.gelu_in_gemm(block, site.descriptor.role) else "GELU kernel"
+        if kind.endswith("gelu"):
+            text = "GEMM + GELU" if _linear_before(site, sites).activation_in_gemm else "GELU kernel"
             text = f"attention output and {text}" if kind == "attention_gelu" else text
-        if not self.quantizes(site):
-            return text
-        return f"{text}, stores {str(site.readers[0].input_format(self.mode)[0]).upper()}"
-
-    def reason(self, site: Site) -> str:
-        if self.options.fuse and len(site.readers) < len(site.fused) and site.scale:
-            return "share_quantization=False"
-        return site.descriptor.reason
-
-    def consumer(self, name: str, site: Site | None = None) -> str:
-        linear = self.linears.get(name)
-        if linear is None:
-            text, names = f"{self.precision} linear", [name]
         else:
-            layer, form = linear.layer, linear.input_format(self.mode)[0]
-            bits = {"nvfp4": 4, "e4m3": 8, None: 16}[form]
-            kernel = "GEMV" if linear.modulates and layer.format == "nvfp4" else "GEMM"
-            text = f"W{4 if layer.format == 'nvfp4' else 8}A{bits} {kernel}"
-            if form and kernel == "GEMM" and (site is None or linear not in site.readers):
-                text += " after its own quantize kernel"
-            text += " + low rank" * bool(layer.rank)
-            if layer.reason and site is None:
-                text += f"; {layer.reason}"
-            names = [name, *(segment.name for segment in layer.segments)]
-        adapted = any(hasattr(self.model.get_submodule(path), "base_layer") for path in names)
-        return text + " + LoRA" * adapted
+            text = _PRODUCERS.get(kind, "norm kernel")
+        return text if site.codes is None else f"{text}, stores {site.codes[0].upper()}"
 
-    def attention(self, block: str, module: Any) -> str:
-        if module.needs_processor():
-            return f"{type(module.processor).__name__}: another processor, or hooks inside attention"
-        if module.kind == "bf16":
-            asked = self.options.attention != "bf16"
-            why = f": {exemption(self.options, block, block in self.ignored, module)}" if asked else ""
-            kernel = "hopper kernel" if module.has_wide_kernel(self.device) else "by diffusers' back end"
-            return f"{self.precision} attention, {kernel}{why}"
-        text = f"{module.kind} attention, {backend(module.kind, self.device, self.runtime.head_dim)} kernel"
-        if self.device.type == "cuda" and module.min_tokens:
-            text += f"; {self.precision} under {module.min_tokens:,} keys"
-        return text
+    def attention(self, module: Any, bound: BoundAttention) -> str:
+        if reason := needs_stock_forward(module, binding_of(module).layout):
+            return f"{type(module.processor).__name__} on the packed linears: {reason}"
+        if bound.kind == "bf16":
+            kernel = "hopper kernel" if bound.own_16bit else "by diffusers' back end"
+            text = f"{self.unquantized} attention, {kernel}{self.exemption(module)}"
+        else:
+            text = f"{bound.kind} attention, {backend(bound.kind, self.device, bound.head_dim)} kernel"
+            text += f"; {self.unquantized} under {bound.min_tokens:,} keys" * bool(bound.min_tokens)
+        return text + "; the module is hooked, so it takes and returns tensors" * (bound.module is not None)
+
+    def exemption(self, attention: Any) -> str:
+        reason = exemption(self.options, binding_of(attention).block_name, self.ignored, attention)
+        return f": {reason}" * bool(reason)
+
+    def generic_block(self, block: str) -> list[str]:
+        rows = [f"  {self.linear(name, block)}" for name in self.linears if name.startswith(f"{block}.")]
+        for name, module in self.attentions.items():
+            if f"{name}.".startswith(f"{block}."):
+                binding = binding_of(module)
+                kinds = " or ".join(binding.kinds(module))
+                text = (
+                    f"{kinds} attention on our kernels where the call allows" if kinds else "stock attention"
+                )
+                last = "; ".join(dict.fromkeys(binding.last_calls))
+                rows.append(f"  {name.removeprefix(block + '.')}: {text}{self.exemption(module)}")
+                rows += [f"    last call: {last}"] * bool(last)
+        return rows or ["  no packed linear"]
+
+    def linear(self, path: str, block: str) -> str:
+        module, name = self.linears[path], path.removesuffix(".base_layer")
+        text = binding_of(module).bound(module.weights, self.device, self.dtype, None).describe()
+        reason = next((layer.reason for layer in self.plan.layers if layer.name == name), "")
+        return f"{name}: {text}{f'; {reason}' * bool(reason)}{' + LoRA' * (name != path)}".replace(
+            f"{block}.", "" if block else "."
+        )
 
 
-def _ranges(numbers: list[int]) -> str:
-    """`[0, 1, 2, 37]` as "0-2, 37"."""
-    runs = [
-        [n for _, n in run]
-        for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    ]
+def _sites(bound: BoundModule) -> list[BoundSite]:
+    return (
+        []
+        if bound.parts is None
+        else [part for part in vars(bound.parts).values() if isinstance(part, BoundSite)]
+    )
+
+
+def _linear_before(site: BoundSite, sites: list[BoundSite]) -> Any:
+    """A recipe lists an activation's site after the one that feeds its linear."""
+    roles = [each.descriptor.role for each in sites]
+    return sites[roles.index(site.descriptor.role) - 1].linear
+
+
+def _gelu_in_gemm(sites: list[BoundSite]) -> bool:
+    before = [_linear_before(site, sites) for site in sites if site.descriptor.producer.kind.endswith("gelu")]
+    return bool(before) and all(linear.activation_in_gemm for linear in before)
+
+
+def _has_shared_site(block: Any) -> bool:
+    return any(site.producer.kind == "attention_gelu" for site in binding_of(block).layout.sites)
+
+
+def _ranges(names: list[str]) -> str:
+    """`["0", "1", "2", "37"]` as "0-2, 37"."""
+    if not all(name.isdecimal() for name in names):
+        return ", ".join(names)
+    groups = itertools.groupby(enumerate(map(int, names)), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in groups]
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -7,22 +7,22 @@ from typing import Any
 import diffusers
 import torch
 
+from surgery import families
 from surgery.checkpoint.cache import ensure_converted
 from surgery.checkpoint.descriptors import QUANT_METHOD
 from surgery.checkpoint.files import hub
+from surgery.checkpoint.files.components import TRANSFORMERS, convertible_components
 from surgery.checkpoint.files.documents import read_json
-from surgery.checkpoint.files.folders import CONFIG, TRANSFORMERS
+from surgery.checkpoint.files.folders import CONFIG, INDEX
 from surgery.checkpoint.format.config import read_plan
+from surgery.engine.precision import resolve
 from surgery.errors import CheckpointError, OptionError
 from surgery.options import NAMES, Options
 from surgery.runtime import quantizer
 from surgery.runtime.configure import check_options
-from surgery.runtime.state import resolve
 
 Source = str | os.PathLike[str]
 
-_INDEX = "model_index.json"
-_MODELS = {"wan": "WanTransformer3DModel", "flux": "FluxTransformer2DModel"}
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only")
 _SOURCE_ARGUMENTS = ("config", "nibbles", "scales")
 
@@ -35,7 +35,7 @@ def load_transformer(
     dtype: torch.dtype = torch.bfloat16,
     **options: Any,
 ) -> Any:
-    """A stock `WanTransformer3DModel` or `FluxTransformer2DModel` whose blocks run on fused kernels.
+    """The stock diffusers transformer or ControlNet that `source` holds, running on our kernels.
 
     Args:
         source: A pipeline folder, a transformer folder, a single file or a Hub id. One that is not
@@ -60,7 +60,7 @@ def load_transformer(
     found = hub.resolve(
         source, subfolder=subfolder, transformers_only=True, without=TRANSFORMERS[1:], **fetching
     )
-    path = found.path / TRANSFORMERS[0] if (found.path / _INDEX).is_file() else found.path
+    path = found.path / TRANSFORMERS[0] if (found.path / INDEX).is_file() else found.path
     folder = ensure_converted(path, repo_id=found.repo_id, revision=found.revision, **reading)
     return _load(folder, target, dtype, chosen)
 
@@ -75,36 +75,33 @@ def load_pipeline(
     """The stock pipeline that `source` names, on `device`, with its transformers from `load_transformer`.
 
     Takes that function's options. Other arguments, such as `vae=` or `text_encoder=None`, go to
-    the pipeline's `from_pretrained`. Wan's VAE is loaded in FP32, as its authors advise.
+    the pipeline's `from_pretrained`. A VAE whose authors advise FP32 is loaded in that.
     """
     dtype = options.pop("torch_dtype", dtype)
     fetching = _take(options, (*_HUB_ARGUMENTS, "subfolder"))
     chosen = Options.at_load(**_take(options, NAMES))
     target = _check_device(device, dtype, chosen)
     found = hub.resolve(source, **fetching)
-    if not (found.path / _INDEX).is_file():
+    if not (found.path / INDEX).is_file():
         raise CheckpointError(
-            f"{os.fspath(source)!r} is not a pipeline: it has no {_INDEX}. Open it with load_transformer, "
-            "and pass the result to WanPipeline's or FluxPipeline's from_pretrained as transformer=."
+            f"{os.fspath(source)!r} is not a pipeline: it has no {INDEX}. Open it with load_transformer, "
+            "and pass the result to a pipeline's from_pretrained as transformer=."
         )
     folder = ensure_converted(found.path, repo_id=found.repo_id, revision=found.revision)
 
-    index = read_json(folder / _INDEX)
-    # Not `DiffusionPipeline` itself, which drops the optional components that it is given: Wan's experts.
+    index = read_json(folder / INDEX)
+    # Not `DiffusionPipeline` itself, which drops the optional components that it is given, such as experts.
     kind = getattr(diffusers, str(index.get("_class_name")), None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
-        raise CheckpointError(f"{folder / _INDEX}: diffusers has no pipeline {index.get('_class_name')!r}.")
+        raise CheckpointError(f"{folder / INDEX}: diffusers has no pipeline {index.get('_class_name')!r}.")
     for name, entry in index.items():
         if name in options:
             continue
         if entry == [None, None]:  # saved without this component
             options[name] = None
-        elif name in TRANSFORMERS and _is_repacked(folder / name):
+        elif name in convertible_components(index) and _is_repacked(folder / name):
             options[name] = _load(folder / name, target, dtype, chosen)
-    dtypes = {"default": dtype} | (
-        {"vae": torch.float32} if "AutoencoderKLWan" in index.get("vae", ()) else {}
-    )
-    pipeline = kind.from_pretrained(folder, torch_dtype=dtypes, **options)
+    pipeline = kind.from_pretrained(folder, torch_dtype=families.component_dtypes(index, dtype), **options)
     return pipeline if target.type == "cpu" or options.get("device_map") else pipeline.to(target)
 
 
@@ -130,14 +127,15 @@ def _is_repacked(folder: Path) -> bool:
 
 def _load(folder: Path, device: torch.device, dtype: torch.dtype, options: Options) -> Any:
     plan = read_plan(read_json(folder / CONFIG).get("quantization_config") or {})
-    if plan.family not in _MODELS:
+    kind = getattr(diffusers, plan.model_class, None)
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
         raise CheckpointError(
-            f"{folder} is of the family {plan.family!r}; the runtime has {', '.join(_MODELS)}."
+            f"{folder}: diffusers {diffusers.__version__} has no model {plan.model_class!r}."
         )
     check_options(plan, options, device, dtype)
     token = quantizer.requested.set(options)
     try:
-        model = getattr(diffusers, _MODELS[plan.family]).from_pretrained(
+        model = kind.from_pretrained(
             folder,
             torch_dtype=dtype,
             use_safetensors=True,

@@ -65,7 +65,7 @@ class SurgeryQuantizer(DiffusersQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         from surgery.runtime.swap import swap_modules
 
-        swap_modules(model, self.plan, self.options)
+        swap_modules(model, self.plan, self.options, kwargs.get("keep_in_fp32_modules") or ())
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
         if missing_keys:  # diffusers would only warn, and leave them on the meta device
@@ -77,10 +77,13 @@ class SurgeryQuantizer(DiffusersQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         from surgery.runtime.configure import configure
+        from surgery.runtime.linear import MergedSlice, PackedLinear
 
         model.requires_grad_(False)
         model.is_quantized = False  # lets `.to(dtype)` through: codes and scales are integers, and stay
-        model._surgery.loaded = True
+        for module in model.modules():
+            if isinstance(module, PackedLinear | MergedSlice):
+                module.finish_loading()
         configure(model)
 
     def get_state_dict_and_metadata(

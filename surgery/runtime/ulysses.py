@@ -6,44 +6,35 @@ second one undoes that. Q and K travel as they are: one byte a value in `fp8` at
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from surgery import torch_private
 from surgery.errors import OptionError
+from surgery.runtime.diffusers_private import ulysses_group
 
 
-def ranks(parallel: Any) -> int:
-    config = None if parallel is None else parallel.context_parallel_config
-    return 1 if config is None else config.ulysses_degree * config.ring_degree
+class Ulysses:
+    def __init__(self, parallel: Any) -> None:
+        self.parallel, self._config = parallel, parallel.context_parallel_config
+        self.ranks = 1 if self._config is None else self._config.ulysses_degree * self._config.ring_degree
 
+    def split_heads(self, head_dim: int, *tensors: Tensor) -> list[Tensor]:
+        """Each from `[B, S, W]` to `[B, S x ranks, W / ranks]`."""
+        if self._config.ring_degree > 1 or self._config.ulysses_anything:
+            raise OptionError(
+                "8-bit attention runs with ulysses_degree alone, not with ring_degree or ulysses_anything. "
+                "Drop those, or choose attention='bf16'."
+            )
+        if (heads := tensors[0].shape[2] // head_dim) % self.ranks:
+            raise OptionError(
+                f"ulysses_degree={self.ranks} does not divide this model's {heads} attention heads."
+            )
+        received = [self._exchange(x.unflatten(2, (self.ranks, -1)).movedim(2, 0)) for x in tensors]
+        return [x.movedim(0, 1).flatten(1, 2) for x in received]
 
-def split_heads(
-    parallel: Any, head_dim: int, query: Tensor, key: Tensor, values: tuple[Tensor, ...]
-) -> list[Tensor]:
-    """Q, K and V, each from `[B, S, W]` to `[B, S x ranks, W / ranks]`."""
-    config, count = parallel.context_parallel_config, ranks(parallel)
-    if config.ring_degree > 1 or config.ulysses_anything:
-        raise OptionError(
-            "8-bit attention runs with ulysses_degree alone, not with ring_degree or ulysses_anything. "
-            "Drop those, or choose attention='bf16'."
-        )
-    if (heads := query.shape[2] // head_dim) % count:
-        raise OptionError(f"ulysses_degree={count} does not divide this model's {heads} attention heads.")
-    value = values[0] if len(values) == 1 else torch.cat(values, 1)
-    received = [_exchange(parallel, x.unflatten(2, (count, -1)).movedim(2, 0)) for x in (query, key, value)]
-    return [x.movedim(0, 1).flatten(1, 2) for x in received]
+    def split_tokens(self, out: Tensor) -> Tensor:
+        """The inverse: `[B, S x ranks, W / ranks]` to `[B, S, W]`."""
+        return self._exchange(out.unflatten(1, (self.ranks, -1)).movedim(1, 0)).movedim(0, 2).flatten(2, 3)
 
-
-def split_tokens(parallel: Any, out: Tensor) -> Tensor:
-    """The inverse: `[B, S x ranks, W / ranks]` to `[B, S, W]`."""
-    received = _exchange(parallel, out.unflatten(1, (ranks(parallel), -1)).movedim(1, 0))
-    return received.movedim(0, 2).flatten(2, 3)
-
-
-def _exchange(parallel: Any, x: Tensor) -> Tensor:
-    """Sends `x[i]` to rank `i`."""
-    import torch.distributed._functional_collectives as collectives  # traceable; not in every build of torch
-
-    group = parallel.context_parallel_config._ulysses_mesh.get_group()
-    received = collectives.all_to_all_single(x.contiguous(), None, None, group)
-    return received.wait() if isinstance(received, collectives.AsyncCollectiveTensor) else received
+    def _exchange(self, x: Tensor) -> Tensor:
+        return torch_private.all_to_all(x, ulysses_group(self._config))

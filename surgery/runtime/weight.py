@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from surgery import torch_private
 from surgery.errors import OptionError
 
 
@@ -24,7 +24,7 @@ class DecodedWeight(Tensor):
     """
 
     decode: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(
@@ -34,7 +34,7 @@ class DecodedWeight(Tensor):
         dtype: torch.dtype,
         device: torch.device,
     ) -> "DecodedWeight":
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        weight = torch_private.tensor_without_storage(cls, shape, dtype, device)
         weight.decode = decode
         return weight
 
@@ -49,9 +49,11 @@ class DecodedWeight(Tensor):
         first = args[0]
         if func is torch.ops.aten.detach.default:  # also what `.data` calls
             return cls(first.decode, first.shape, first.dtype, first.device)
-        if func._schema.is_mutable and isinstance((kwargs or {}).get("out", first), cls):
+        if any(
+            isinstance(written, cls) for written in torch_private.written_arguments(func, args, kwargs or {})
+        ):
             refuse_merging()
-        args, kwargs = tree_map_only(
+        args, kwargs = torch_private.tree_map_only(
             cls, lambda weight: weight.decode().to(weight.dtype), (args, kwargs or {})
         )
         return func(*args, **kwargs)

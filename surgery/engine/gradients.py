@@ -1,10 +1,12 @@
 """The kernels have no backward pass. This makes asking for one an error instead of a wrong gradient."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from surgery.torch_private import tree_leaves, tree_map_only
 
 
 # An op, because torch.compile traces a backward pass even if it never runs.
@@ -30,11 +32,11 @@ class _Barrier(torch.autograd.Function):
         return None, *[_refuse(gradient, source) for source in ctx.saved_tensors]
 
 
-def without_gradients(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Runs `module`'s own `forward`. The result depends on all that needs a gradient, and refuses it."""
+def without_gradients(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
+    """`forward(*args)`. The result depends on all in `module` and `args` that needs a gradient, and refuses it."""
     with torch.no_grad():
-        result = type(module).forward(module, *args, **kwargs)
-    tensors = [*tree_leaves((args, kwargs)), *module.parameters()]
+        result = forward(*args)
+    tensors = [*tree_leaves(args), *module.parameters()]
     sources = [tensor for tensor in tensors if isinstance(tensor, Tensor) and tensor.requires_grad]
     if not sources:
         return result

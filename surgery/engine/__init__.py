@@ -1,0 +1,1 @@
+"""Binds layers and sites to kernels, runs them, and repeats their launches. It knows no diffusers."""

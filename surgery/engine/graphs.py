@@ -1,0 +1,184 @@
+"""Captures a model's step as a CUDA graph, once for each shape and setting, and replays it.
+
+A graph holds addresses and constants, not modules. So every call checks that the model is still the one
+that was captured, and any change starts the captures afresh.
+"""
+
+import gc
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from surgery.engine.guard import Guard
+from surgery.errors import KernelError, OptionError
+from surgery.torch_private import tree_flatten, tree_map_only, tree_unflatten
+
+# Per model. The graphs share one memory pool, so each adds only its inputs and its output.
+MAX_GRAPHS = 8
+# A first run may fill a module's caches, and a LoRA's scale may take one more to settle on its last bit.
+_WARM_UPS = 4
+
+
+class Host(Protocol):
+    model: nn.Module
+
+    def run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """One step, kernel by kernel."""
+
+    def refuse_obstacles(self) -> None:
+        """Raises if something needs Python to run in every step."""
+
+    def setting(self) -> Hashable:
+        """What a step depends on, besides its arguments and the modules."""
+
+    def settle(self) -> None:
+        """Called before a capture, in which nothing can wait for the GPU."""
+
+
+def can_capture(device: torch.device) -> bool:
+    """Inside the caller's own capture, the step simply becomes a part of that graph."""
+    return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+
+@dataclass(frozen=True)
+class _Step:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Any
+
+
+class StepGraphs:
+    """One model's graphs, the least recently used first."""
+
+    def __init__(self) -> None:
+        self.steps: OrderedDict[Hashable, _Step] = OrderedDict()
+        self._lock = threading.RLock()
+        self._guard: Guard | None = None
+        self._stream: torch.cuda.Stream | None = None  # where captures are made
+        self._last_stream: torch.cuda.Stream | None = None  # where the last step ran
+
+    def __reduce__(self) -> tuple:
+        return StepGraphs, ()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._drop(len(self.steps))
+            self._guard = None
+
+    def _drop(self, count: int) -> None:
+        """A step may still be running, on a stream that its buffers' allocator knows nothing of."""
+        if count > 0 and self._last_stream is not None:
+            self._last_stream.synchronize()
+        for _ in range(count):
+            self.steps.popitem(last=False)
+
+    def __call__(self, host: Host, args: tuple, kwargs: dict[str, Any]) -> Any:
+        model = host.model
+        device = next(model.parameters()).device
+        with self._lock:
+            if not can_capture(device):
+                self._watch(host)
+                return host.run(args, kwargs)
+            leaves, structure = tree_flatten((args, kwargs))
+            key = structure, *map(_baked_in, leaves), host.setting()
+            with torch.cuda.device(device), torch.no_grad():
+                self._follow_last_step()
+                step, guard = self.steps.get(key), self._guard
+                if step is not None and guard is not None and not guard.tensors_changed():
+                    self.steps.move_to_end(key)
+                    for static, given in zip(
+                        step.inputs, (x for x in leaves if isinstance(x, Tensor)), strict=True
+                    ):
+                        static.copy_(given)
+                    step.graph.replay()
+                    # Its memory is in place, so the replay is harmless, and this check overlaps with it.
+                    if not guard.modules_changed(model):
+                        # The next step overwrites the graph's output, and guidance needs two at once.
+                        return tree_map_only(Tensor, torch.clone, step.output)
+                self._watch(host)
+                leaves = [x.to(device, copy=True) if isinstance(x, Tensor) else x for x in leaves]
+                return self._capture(key, host, lambda: host.run(*tree_unflatten(leaves, structure)), leaves)
+
+    def _watch(self, host: Host) -> bool:
+        """Starts afresh if the model has changed, and says whether it had."""
+        if self._guard is not None and not (
+            self._guard.modules_changed(host.model) or self._guard.tensors_changed()
+        ):
+            return False
+        self.clear()
+        host.refuse_obstacles()
+        self._guard = Guard(host.model)
+        # Moving the model off the GPU should free the graphs' memory then, not at the next call.
+        self._guard.watch_tensors(on_freed=self.clear)
+        return True
+
+    def _follow_last_step(self) -> None:
+        """Steps share their buffers, so one that runs on another stream waits for the one before."""
+        stream = torch.cuda.current_stream()
+        if self._last_stream is not None and self._last_stream != stream:
+            stream.wait_stream(self._last_stream)
+        self._last_stream = stream
+
+    def _capture(self, key: Hashable, host: Host, run: Callable[[], Any], leaves: list[Any]) -> Any:
+        """Returns the result of an ordinary run, which also does all compiling, tuning and recording."""
+        current = torch.cuda.current_stream()
+        if self._stream is None or self._stream.device != current.device:
+            self._stream = torch.cuda.Stream()
+        self._stream.wait_stream(current)
+        graph = torch.cuda.CUDAGraph()
+        with ExitStack() as undo:
+            undo.callback(current.wait_stream, self._stream)
+            undo.enter_context(torch.cuda.stream(self._stream))
+            # Autocast's cached casts would be freed while the graph still points to them.
+            undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            torch.clear_autocast_cache()
+            result = self._warm_up(host, run)
+            host.settle()
+            if gc.isenabled():  # collecting some other graph in the middle of a capture would break it
+                undo.callback(gc.enable)
+                gc.disable()
+            pool = next(iter(self.steps.values())).graph.pool() if self.steps else None
+            try:
+                with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                    output = run()
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise KernelError(
+                    f"The step could not be captured as a CUDA graph; load with cuda_graph=False. {error}"
+                ) from error
+        self.steps[key] = _Step(graph, [x for x in leaves if isinstance(x, Tensor)], output)
+        self._drop(len(self.steps) - MAX_GRAPHS)
+        return tree_map_only(Tensor, torch.clone, result)
+
+    def _warm_up(self, host: Host, run: Callable[[], Any]) -> Any:
+        """Runs until a step leaves the model as it found it. Blocks record in the second run."""
+        result = run()
+        self._watch(host)
+        for _ in range(_WARM_UPS - 1):
+            run()
+            if not self._watch(host):
+                return result
+        raise OptionError(
+            "cuda_graph=True cannot work with a step that changes its modules' attributes each time: "
+            "a replayed step runs no Python. Load with cuda_graph=False."
+        )
+
+
+def _baked_in(value: Any) -> Hashable:
+    """The part of an argument that a capture holds on to."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    if value is None or isinstance(value, bool | int | float | str):
+        return type(value), value
+    raise OptionError(
+        f"cuda_graph=True cannot tell when an argument of type {type(value).__name__} has changed. "
+        "Pass tensors, numbers, strings, lists and dicts, or load with cuda_graph=False."
+    )

@@ -1,0 +1,160 @@
+"""The verbs that a block's function is written in. Each is a kernel; `Unfused` spells them out in PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from surgery.cuda.recording import call_on_replay
+from surgery.engine.attention import KEY, QUERY, BoundAttention, Rope
+from surgery.engine.linear import Linear, finish
+from surgery.engine.sites import BoundSite
+from surgery.ops.attention import attention
+from surgery.ops.attention.problem import Problem
+from surgery.ops.norm import norm
+from surgery.ops.qk import QKNorm, qk_norm
+from surgery.ops.records import DENSE, PLAIN, Epilogue, Modulation, Operand, Residual, Store
+
+
+class Run:
+    """`to` is the site that a result goes to. A verb that multiplies takes `h` and the site that `h` is at."""
+
+    def modulation(self, emb: Tensor, site: BoundSite) -> Modulation:
+        """AdaLN's rows, from the conditioning vector."""
+        table = site.table.get()
+        return Modulation(site.linear.modulate(emb, table, True).view(-1, *table.shape))
+
+    def norm(self, x: Tensor, rows: Modulation | None = None, *, to: BoundSite) -> Operand:
+        how = to.norm(rows)
+        return self.store(x, to=to) if how is None else norm(x, how, to.store())
+
+    def store(self, x: Tensor, plus: Tensor | None = None, *, to: BoundSite) -> Operand:
+        return self._finish(x, PLAIN if plus is None else Epilogue(None, Residual(plus)), to.store())
+
+    def project(self, h: Operand, site: BoundSite) -> list[Tensor]:
+        """The inputs of attention: a tensor for each of the stock linears, merged or not."""
+        results: list[Tensor] = []
+        for linear in site.projections.values():
+            y = self._multiply(h, site, linear, PLAIN, DENSE).values
+            results += y.split_with_sizes(linear.widths, 2) if len(linear.widths) > 1 else [y]
+        return results
+
+    def activate(self, h: Operand, site: BoundSite, *, to: BoundSite) -> Operand:
+        """The site's linear, and the activation that produces `to`."""
+        return self._multiply(h, site, site.linear, to.activation(), to.store())
+
+    def output(
+        self, h: Operand, site: BoundSite, stream: Tensor | None, rows: Modulation | None = None
+    ) -> Tensor:
+        """The linear that ends a branch, gated and added to `stream` if there is one."""
+        return self._multiply(h, site, site.linear, site.branch(stream, rows), DENSE).values
+
+    def join(
+        self, y: Tensor, site: BoundSite, stream: Tensor | None, rows: Modulation | None = None
+    ) -> Tensor:
+        """The rest of `output`, where a module has run the linear."""
+        return self._finish(y, site.branch(stream, rows), DENSE).values
+
+    def queries(self, attn: BoundAttention, rope: Rope | None, **parts: Tensor) -> Tensor:
+        """QK-norm and RoPE. Each keyword names a norm, and the parts follow each other along tokens."""
+        out, first = _room_for(list(parts.values()), attn.kind == "fp8"), 0
+        for name, x in parts.items():
+            self._qk_norm(name, x, attn.qk_norm(name, QUERY, rope), out, first)
+            first += x.shape[1]
+        return out
+
+    def keys_and_values(
+        self, attn: BoundAttention, rope: Rope | None, **parts: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Likewise for K. 16-bit attention needs V in one piece, so K's kernel copies it along."""
+        values = [v for _, v in parts.values()]
+        out, first = _room_for(values, attn.kind == "fp8"), 0
+        whole = _room_for(values, False) if attn.kind == "bf16" and len(values) > 1 else None
+        for name, (k, v) in parts.items():
+            self._qk_norm(
+                name, k, attn.qk_norm(name, KEY, rope), out, first, None if whole is None else v, whole
+            )
+            first += k.shape[1]
+        return out, values if whole is None else [whole]
+
+    def attention(
+        self, attn: BoundAttention, q: Tensor, k: Tensor, values: list[Tensor], *, to: BoundSite | None = None
+    ) -> Operand:
+        store, exchange = DENSE if to is None else to.store(), attn.exchange
+        if attn.kind == "bf16" and not (attn.own_16bit and attn.mask is None):
+            y = call_on_replay(attn.stock, q, k, values[0], attn.head_dim, attn.mask, exchange)
+            return self._finish(y, PLAIN, store)
+        more = values[1] if len(values) > 1 else None
+        problem = Problem(q, k, values[0], attn.head_dim, attn.kind, more, attn.static_scales())
+        if exchange is None or exchange.ranks == 1:
+            return attention(problem, store)
+        q, k, v = exchange.split_heads(attn.head_dim, q, k, problem.whole_v())
+        y = attention(problem._replace(q=q, k=k, v=v, more_v=None), DENSE).values
+        return self._finish(exchange.split_tokens(y), PLAIN, store)
+
+    def _multiply(
+        self, h: Operand, site: BoundSite, linear: Linear, epilogue: Epilogue, to: Store
+    ) -> Operand:
+        return linear(h, epilogue, to)
+
+    def _finish(self, y: Tensor, epilogue: Epilogue, to: Store) -> Operand:
+        return finish(y, epilogue, to)
+
+    def _qk_norm(
+        self,
+        name: str,
+        x: Tensor,
+        how: QKNorm,
+        out: Tensor,
+        first: int,
+        v: Tensor | None = None,
+        v_out: Tensor | None = None,
+    ) -> None:
+        qk_norm(x, how, out, first, v, v_out)
+
+
+class Unfused(Run):
+    """`fuse=False`. Its sites store no codes, so each packed linear quantizes its own input."""
+
+    def modulation(self, emb: Tensor, site: BoundSite) -> Modulation:
+        table = site.table.get()
+        return Modulation(site.linear.modulate(F.silu(emb), table, False).view(-1, *table.shape))
+
+    def norm(self, x: Tensor, rows: Modulation | None = None, *, to: BoundSite) -> Operand:
+        how = to.norm(rows)
+        return Operand(x if how is None else how.applied_to(x))
+
+    def _multiply(
+        self, h: Operand, site: BoundSite, linear: Linear, epilogue: Epilogue, to: Store
+    ) -> Operand:
+        return self._finish(linear(h).values, epilogue, to)
+
+    def _finish(self, y: Tensor, epilogue: Epilogue, to: Store) -> Operand:
+        if epilogue.activation is not None:
+            y = F.gelu(y, approximate="tanh")
+        if epilogue.residual is not None:
+            y = epilogue.residual.added_to(y)
+        if to.into is None:
+            return Operand(y)
+        to.into.values.narrow(2, to.column, y.shape[2]).copy_(y)
+        return to.into
+
+    def _qk_norm(
+        self,
+        name: str,
+        x: Tensor,
+        how: QKNorm,
+        out: Tensor,
+        first: int,
+        v: Tensor | None = None,
+        v_out: Tensor | None = None,
+    ) -> None:
+        out.narrow(1, first, x.shape[1]).copy_(how.applied_to(x, first))
+        if v is not None and v_out is not None:
+            v_out.narrow(1, first, x.shape[1]).copy_(v)
+
+
+def _room_for(parts: list[Tensor], as_bytes: bool) -> Tensor:
+    """For all `parts`, one after the other along tokens."""
+    batch, _, width = parts[0].shape
+    tokens = sum([part.shape[1] for part in parts])
+    return parts[0].new_empty((batch, tokens, width), dtype=torch.uint8 if as_bytes else None)

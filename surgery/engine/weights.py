@@ -1,0 +1,130 @@
+"""A packed layer's tensors, and what is derived from them."""
+
+import torch
+from torch import Tensor, nn
+
+from surgery import formats
+from surgery.checkpoint.descriptors import Layer
+from surgery.ops.expand import expand
+from surgery.ops.records import Weight
+from surgery.torch_private import version
+
+
+def unloaded(*shape: int, dtype: torch.dtype = torch.int32) -> nn.Parameter:
+    """A place for a checkpoint's tensor. Not a buffer: group offloading would strand those on the GPU."""
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+
+
+def unloaded_tensors(layer: Layer, dtype: torch.dtype) -> dict[str, nn.Parameter | None]:
+    """The tensors that `descriptors.Layer` lists, and a place for a resident expansion."""
+    rows, width, nvfp4 = layer.out_features, layer.in_features, layer.format == "nvfp4"
+    padded, scales = formats.padded_width(width), rows if layer.row_scales else len(layer.segments)
+    return {
+        # First, because models cast their input to the dtype of a module's first parameter.
+        "bias": unloaded(rows, dtype=dtype) if layer.bias else None,
+        "codes": unloaded(rows, padded // 2 if nvfp4 else padded, dtype=torch.uint8),
+        "block_scales": unloaded(*formats.block_scale_shape(rows, width), dtype=torch.uint8)
+        if nvfp4
+        else None,
+        "weight_scale_bits": unloaded(scales),
+        "input_scale_bits": unloaded(1) if layer.calibrated else None,
+        "alpha_bits": unloaded(scales) if layer.calibrated else None,
+        "smoothing_bits": unloaded(width) if layer.smoothing else None,
+        "low_rank_down": unloaded(layer.rank, width, dtype=dtype) if layer.rank else None,
+        "low_rank_up": unloaded(rows, layer.rank, dtype=dtype) if layer.rank else None,
+        "expanded": None,
+    }
+
+
+class PackedWeights:
+    """Reads `tensors`, a module's own table, anew for every call: casts and offloading replace its entries.
+
+    It keeps no name, so that equal layers of different blocks share their compiled code.
+    """
+
+    SOURCES = ("codes", "block_scales", "weight_scale_bits")  # of `uniform` and of the expansion
+
+    def __init__(self, layer: Layer, tensors: dict, *, modulates: bool, exact: str = "") -> None:
+        self.tensors, self.format, self.in_features = tensors, layer.format, layer.in_features
+        self.widths = tuple(segment.rows for segment in layer.segments)
+        self.smoothing, self.rank, self.uniform = layer.smoothing, layer.rank, layer.uniform
+        self.quantize_input = layer.quantize_input and layer.calibrated
+        self.modulates = modulates  # an AdaLN linear: its input has one row for each sample
+        self.exact = (
+            exact or "it has a weight scale for each row" * layer.row_scales
+        )  # why no kernel takes it
+        self.versions: tuple[int, ...] | None = None  # of the sources, when the rest was derived
+
+    def input_format(self, activations: str) -> tuple[str | None, float]:
+        """The format of the codes that this layer multiplies, and the factor on its input scale."""
+        unquantized = activations == "bf16" or (self.modulates and activations == "fp8")
+        if unquantized or self.exact or not self.quantize_input:
+            return None, 1.0
+        if self.format == "fp8":
+            return "e4m3", 1.0
+        return ("nvfp4", 1.0) if activations == "nvfp4" else ("e4m3", formats.E2M1_MAX)
+
+    def current(self) -> Weight:
+        if not torch.compiler.is_compiling() and self._versions() != self.versions:
+            self.derive()
+        own = self.tensors
+        return Weight(
+            own["codes"],
+            own["block_scales"],
+            own["weight_scale_bits"],
+            own["bias"],
+            self.uniform,
+            own["expanded"],
+        )
+
+    def _versions(self) -> tuple[int, ...]:
+        own = self.tensors
+        scales = own["block_scales"]
+        return (
+            version(own["codes"]),
+            version(own["weight_scale_bits"]),
+            0 if scales is None else version(scales),
+        )
+
+    def mark_stale(self) -> None:
+        self.versions = None
+
+    def is_stale(self) -> bool:
+        return self.versions is None
+
+    def mark_derived(self) -> None:
+        self.versions = self._versions()
+
+    def derive(self) -> None:
+        """Brings `uniform` and a resident expansion up to date with the tensors that they come from."""
+        own = self.tensors
+        scales = own["weight_scale_bits"]
+        with torch.inference_mode():  # in which any tensor may be written
+            self.uniform = len(scales) == 1 or bool((scales == scales[0]).all())
+            if own["expanded"] is not None:
+                own["expanded"].copy_(expand(own["codes"], own["block_scales"], torch.uint8))
+        self.mark_derived()
+
+    def hold_expansion(self, wanted: bool) -> None:
+        own = self.tensors
+        if not wanted or self.format != "nvfp4" or self.input_format("fp8")[0] is None:
+            own["expanded"] = None
+        elif own["expanded"] is None:
+            expanded = expand(own["codes"], own["block_scales"], torch.uint8)
+            own["expanded"] = nn.Parameter(expanded, requires_grad=False)
+
+    def decode(self) -> Tensor:
+        """The FP32 `[N, K]` matrix that this layer applies, activation rounding aside."""
+        own = self.tensors
+        codes, block_scales, scales = (
+            own["codes"],
+            own["block_scales"],
+            formats.from_bits(own["weight_scale_bits"]),
+        )
+        matrix = (
+            formats.decode_e4m3(codes) if block_scales is None else formats.decode_nvfp4(codes, block_scales)
+        )
+        matrix = matrix[:, : self.in_features] * scales.repeat_interleave(len(matrix) // len(scales))[:, None]
+        if self.rank:
+            matrix += own["low_rank_up"].float() @ own["low_rank_down"].float()
+        return matrix * formats.from_bits(own["smoothing_bits"]) if self.smoothing else matrix

@@ -1,0 +1,60 @@
+"""The fused families. Each is `recipes/<name>.toml` and `<name>.py` here, which defines `FAMILY`."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surgery.errors import CheckpointError
+
+NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+# A module's parts, bound: an attribute for each site, by its role, and for each attention module, by its name.
+Parts = Any
+
+
+@dataclass(frozen=True)
+class Block:
+    """Each function takes `Parts`, a `Run`, and then the arguments of the stock module's `forward`.
+
+    An attention function stands for that module when someone else calls it. It may return `NotImplemented`,
+    and the stock `forward` then runs.
+    """
+
+    function: Callable[..., Any]
+    attentions: Mapping[str, Callable[..., Any]]
+    label: str  # how `explain` counts these blocks
+    mlp_gelu: str | None = None  # the value of that option which selects these blocks alone
+
+
+@dataclass(frozen=True)
+class Family:
+    blocks: Mapping[type, Block]  # by stock class
+    # A checkpoint's tables replace tensors that the stock code reads. These mixins, by the stock class of a
+    # table's owner, keep that code working. Their `drop_folded()` removes the tensor, and returns the shape.
+    table_owners: Mapping[type, type]
+    # One call's arguments, from the config, a grid of rows x columns tokens, and a source of noise.
+    sample_inputs: Callable[[Any, int, int, Callable[..., Tensor]], dict[str, Tensor]]
+    fp32_components: tuple[str, ...] = ()  # classes that a pipeline keeps in FP32
+
+
+def family(name: str) -> Family:
+    if name not in NAMES:
+        raise CheckpointError(
+            f"The checkpoint is of the family {name!r}; this version has {', '.join(NAMES)}."
+        )
+    return importlib.import_module(f"{__name__}.{name}").FAMILY
+
+
+def component_dtypes(index: Mapping[str, Any], default: torch.dtype) -> dict[str, torch.dtype]:
+    """`torch_dtype` for a pipeline's `from_pretrained`, given its model_index.json."""
+    classes = [kind for name in NAMES for kind in family(name).fp32_components]
+    kept = [
+        name
+        for name, entry in index.items()
+        if isinstance(entry, list) and entry[-1:] and entry[-1] in classes
+    ]
+    return {"default": default} | dict.fromkeys(kept, torch.float32)

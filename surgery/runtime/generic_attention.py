@@ -1,0 +1,138 @@
+"""Runs the attention calls of a model without a recipe on our kernels, where the call allows.
+
+Every stock processor ends in PyTorch's `scaled_dot_product_attention`. That call is intercepted while an
+attention module's `forward` runs, and nothing else about the module changes.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from surgery import torch_private
+from surgery.engine.attention import kept_keys_first, why_no_kernel
+from surgery.engine.precision import Precision
+from surgery.ops.activation import activation
+from surgery.ops.attention import attention, backend
+from surgery.ops.attention.problem import Problem
+from surgery.ops.records import DENSE, Store
+from surgery.runtime import attention_override
+from surgery.runtime.adopt import stock_forward
+
+
+def is_attention(module: Any) -> bool:
+    return hasattr(module, "processor") or "Attention" in type(module).__name__
+
+
+class GenericAttention:
+    """The binding of one attention module. `configure` sets its precision."""
+
+    precision: Precision
+
+    def __init__(self, block_name: str) -> None:
+        self.block_name = block_name
+        self.last_calls: list[str] = []  # what served them, for `explain`
+
+    def kinds(self, module: Any) -> list[str]:
+        """The kinds that may run on our kernels, the preferred one first."""
+        if attention_override.skips_scores(module):
+            return []
+        stock = (
+            self.precision.stock_attention
+            or attention_override.in_force()
+            or attention_override.on_module(module)
+        )
+        return [kind for kind in self.precision.attention if kind != "bf16"] + ["bf16"] * (not stock)
+
+    def forward(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        kinds, calls = self.kinds(module), []
+        if not torch.compiler.is_compiling():
+            self.last_calls = calls
+        if not kinds:
+            return stock_forward(module, args, kwargs)
+        with _Intercepting(
+            kinds, self.precision.attention_min_tokens, torch_private.parameters(module), calls
+        ):
+            return stock_forward(module, args, kwargs)
+
+
+class _Intercepting(TorchFunctionMode):
+    def __init__(self, kinds: list[str], min_tokens: int, tensors: dict[str, Any], calls: list[str]) -> None:
+        super().__init__()
+        self.kinds, self.min_tokens, self.tensors, self.calls = kinds, min_tokens, tensors, calls
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        out = self._attend(*args, **kwargs) if func is torch_private.own_attention else None
+        return func(*args, **kwargs) if out is None else out
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **named: Any
+    ) -> Any:
+        """`[B, H, S, D]` tensors. None if PyTorch has to do it."""
+        reason = _beyond_our_kernels(query, key, value, attn_mask, *rest, **named)
+        for kind in [] if reason else self.kinds:
+            if kind != "bf16" and query.is_cuda and key.shape[2] < self.min_tokens:
+                reason = f"fewer than {self.min_tokens:,} keys"
+                continue
+            head_dim, masked = int(query.shape[3]), attn_mask is not None
+            if refusal := why_no_kernel(kind, query.device, query.dtype, head_dim, masked):
+                reason = reason or refusal
+                continue
+            if not torch.compiler.is_compiling():
+                kernel = f"{kind} attention, {backend(kind, query.device, head_dim, masked)} kernel"
+                self.calls.append(kernel + " with key lengths" * masked + f": {reason}" * bool(reason))
+            return self._run(kind, query, key, value, attn_mask)
+        if not torch.compiler.is_compiling():
+            self.calls.append(f"PyTorch's attention: {reason}")
+        return None
+
+    def _run(self, kind: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        batch, heads, _, head_dim = query.shape
+        q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
+        scales = lengths = None
+        if mask is not None:
+            k, v, lengths = kept_keys_first(mask[:, 0, 0].expand(batch, k.shape[1]), k, v)
+        if kind == "fp8":
+            scales = self.tensors["qkv_scale_bits"]
+            q, k = (
+                activation(x, Store("e4m3", scales[index : index + 1], dense=False)).data[
+                    ..., : heads * head_dim
+                ]
+                for index, x in enumerate((q, k))
+            )
+        y = attention(Problem(q, k, v, head_dim, kind, None, scales, lengths), DENSE).values
+        return y.unflatten(2, (heads, head_dim)).transpose(1, 2)
+
+
+def _beyond_our_kernels(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> str:
+    """What the call asks for that they do not compute; empty if nothing."""
+    if dropout_p or is_causal:
+        return "dropout or a causal mask"
+    if q.ndim != 4 or k.shape != v.shape or (*k.shape[:2], *k.shape[3:]) != (*q.shape[:2], q.shape[3]):
+        return "K and V differ from Q in their samples, heads or width"
+    if not k.numel() or not q.dtype == k.dtype == v.dtype or not q.device == k.device == v.device:
+        return "no keys, or mixed dtypes or devices"
+    if scale is not None and not math.isclose(scale, q.shape[3] ** -0.5, rel_tol=1e-6):
+        return "its own softmax scale"
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        return "gradients are wanted"
+    if mask is None:
+        return ""
+    if mask.dtype != torch.bool:
+        return "an additive mask"
+    same_for_all = mask.ndim == 4 and all(
+        [mask.shape[axis] == 1 or mask.stride(axis) == 0 for axis in (1, 2)]
+    )
+    return "" if same_for_all else "a mask that differs among queries or heads"
