@@ -1,4 +1,4 @@
-"""Make an image (FLUX) or a video (Wan) from a prompt.
+"""Make an image or a video from a prompt.
 
     python scripts/generate.py CHECKPOINT "a red fox in the snow" --out fox.png
     python scripts/generate.py CHECKPOINT "a red fox runs" --out fox.mp4 --offload group
@@ -9,6 +9,7 @@ Under torchrun the ranks share each step with Ulysses context parallelism, and r
 
 import argparse
 import importlib.util
+import inspect
 import math
 import os
 import sys
@@ -20,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 import surgery
-from surgery.calls import PARAMETERS, call_arguments, choose_device
+from surgery.calls import PARAMETERS, call_arguments, choose_device, lacks_text_encoder, parameter_for
 from surgery.checkpoint.files import hub
 from surgery.checkpoint.files.tensors import read_header
 from surgery.errors import OptionError, SurgeryError
@@ -29,6 +30,7 @@ from surgery.options import CHOICES
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 VIDEO_SUFFIXES = (".mp4", ".webp", ".gif")
 EXPERTS = ("transformer", "transformer_2")
+FPS = 16
 
 
 def lora(text: str) -> tuple[str, float]:
@@ -55,14 +57,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--revision", help="of a Hub id")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--fps", type=int, default=16)
+    parser.add_argument("--fps", type=int, help=f"of the file (default: the pipeline's own rate, or {FPS})")
 
     call = parser.add_argument_group("generation (default: the pipeline's own)")
     for flag in ("--steps", "--height", "--width", "--frames"):
         call.add_argument(flag, type=int)
     call.add_argument("--guidance", type=float)
-    call.add_argument("--negative-prompt", help="Wan only")
+    call.add_argument("--negative-prompt")
     call.add_argument("--image", type=Path, help="the picture to start from")
+    call.add_argument("--control-image", type=Path, help="the condition, for a ControlNet pipeline")
 
     adapters = parser.add_argument_group(
         "LoRA (repeatable; FILE may be owner/name/file.safetensors on the Hub)"
@@ -79,7 +82,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     run.add_argument("--offload", choices=["model", "group", "sequential"], help="from fastest to smallest")
     run.add_argument("--cuda-graph", action="store_true")
     args = parser.parse_args(argv)
-    if args.fps < 1:
+    if args.fps is not None and args.fps < 1:
         parser.error("--fps must be at least 1")
     if args.offload and args.cuda_graph:
         parser.error("--cuda-graph needs the weights to stay on the GPU, so it cannot go with --offload")
@@ -100,17 +103,28 @@ def check_output(out: Path, video: bool) -> None:
 
 def starting_from_an_image(pipe: Any) -> Any:
     """The image-conditioned pipeline around the same models, for those that serve both."""
-    if type(pipe) is diffusers.FluxPipeline:
-        return diffusers.FluxImg2ImgPipeline(**pipe.components)
+    if parameter_for(type(pipe), "image"):
+        return pipe
     if type(pipe) is diffusers.WanPipeline and pipe.config.expand_timesteps:
         return diffusers.WanImageToVideoPipeline(**pipe.components, expand_timesteps=True)
-    return pipe
+    try:
+        return diffusers.AutoPipelineForImage2Image.from_pipe(pipe)
+    except ValueError:
+        raise OptionError(f"{type(pipe).__name__} does not take --image.") from None
+
+
+def frame_rate(pipe: Any) -> float:
+    """The rate that a pipeline draws for, if it is told one."""
+    accepted = inspect.signature(pipe.__call__).parameters
+    return next((accepted[name].default for name in ("frame_rate", "fps") if name in accepted), None) or FPS
 
 
 def add_loras(pipe: Any, expert: str, loras: list[tuple[str, float]]) -> None:
     model = getattr(pipe, expert, None)
     if model is None:
         raise OptionError(f"This pipeline has no {expert} to take a LoRA.")
+    if not hasattr(pipe, "load_lora_weights"):
+        raise OptionError(f"diffusers cannot load a LoRA into a {type(pipe).__name__}.")
     names = [f"{expert}_lora_{index}" for index in range(len(loras))]
     where = {"load_into_transformer_2": True} if expert == "transformer_2" else {}
     for name, (source, _) in zip(names, loras, strict=True):
@@ -150,7 +164,7 @@ def load(args: argparse.Namespace, device: torch.device) -> Any:
         attention=args.attention,
         cuda_graph=args.cuda_graph,
     )
-    if pipe.text_encoder is None or pipe.vae is None:
+    if lacks_text_encoder(pipe) or getattr(pipe, "vae", True) is None:
         raise OptionError(f"{args.checkpoint} has no text encoder or no VAE, so it cannot draw a prompt.")
     if args.image:
         pipe = starting_from_an_image(pipe)
@@ -163,7 +177,7 @@ def load(args: argparse.Namespace, device: torch.device) -> Any:
         mesh = dist.device_mesh.init_device_mesh(device.type, (1, ranks), mesh_dim_names=("ring", "ulysses"))
         for expert in EXPERTS:
             if (model := getattr(pipe, expert, None)) is not None:
-                if (heads := model.config.num_attention_heads) % ranks:
+                if (heads := model.config.get("num_attention_heads", 0)) % ranks:
                     raise OptionError(f"{ranks} ranks cannot share the model's {heads} heads evenly.")
                 model.enable_parallelism(
                     config=diffusers.ContextParallelConfig(ulysses_degree=ranks, mesh=mesh)
@@ -175,29 +189,32 @@ def load(args: argparse.Namespace, device: torch.device) -> Any:
 
 def generate(args: argparse.Namespace, device: torch.device) -> None:
     pipe = load(args, device)
-    video = isinstance(pipe.vae, diffusers.AutoencoderKLWan)
+    if not any(parameter_for(type(pipe), setting) for setting in ("height", "frames", "image")):
+        raise OptionError(f"{type(pipe).__name__} draws no image or video, so call it from Python.")
+    video = parameter_for(type(pipe), "frames") is not None
     check_output(args.out, video)
-    if args.negative_prompt is not None and not video:
-        raise OptionError("--negative-prompt is for Wan: FLUX.1 would ignore it.")
     arguments = call_arguments(type(pipe), **{name: getattr(args, name) for name in PARAMETERS})
     # Noise from the CPU is the same on every rank and device.
     generator = torch.Generator().manual_seed(args.seed)
-    result = pipe(prompt=args.prompt, generator=generator, output_type="pil", **arguments)[0][0]
+    output = pipe(prompt=args.prompt, generator=generator, output_type="pil", **arguments)
     if dist.is_initialized() and dist.get_rank() > 0:
         return
+    result, fps = output[0][0], args.fps or frame_rate(pipe)
     if not video:
         result.save(args.out, quality=95)
     elif args.out.suffix.lower() == ".mp4":
-        diffusers.utils.export_to_video(result, str(args.out), fps=args.fps)
+        diffusers.utils.export_to_video(result, str(args.out), fps=fps)
     else:
         result[0].save(
             args.out,
             save_all=True,
             append_images=result[1:],
-            duration=round(1000 / args.fps),
+            duration=round(1000 / fps),
             loop=0,
             lossless=True,
         )
+    if getattr(output, "audio", None) is not None:
+        print("warning: the pipeline also made sound, which this script does not save.", file=sys.stderr)
     print(f"Wrote {args.out}")
 
 

@@ -1,42 +1,52 @@
 """Turns command-line settings into pipeline calls: the prompts, the arguments and the device."""
 
-import codecs
 import inspect
+import math
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import torch
 from PIL import Image, ImageOps
 
 from surgery.errors import OptionError
 
 MAX_PROMPT_FILE_BYTES = 16 << 20
+ENCODINGS = ["utf_8", "utf_16", "utf_32"]
+# Each setting goes to the first of these parameters that the pipeline has.
 PARAMETERS = {
-    "steps": "num_inference_steps",
-    "height": "height",
-    "width": "width",
-    "frames": "num_frames",
-    "guidance": "guidance_scale",
-    "negative_prompt": "negative_prompt",
-    "image": "image",
+    "steps": ("num_inference_steps",),
+    "height": ("height",),
+    "width": ("width",),
+    "frames": ("num_frames", "frames"),
+    "guidance": ("guidance_scale", "true_cfg_scale"),
+    "negative_prompt": ("negative_prompt",),
+    "image": ("image",),
+    "control_image": ("control_image",),
 }
 
 
 def read_prompts(path: Path) -> list[str]:
-    """One prompt a line, in UTF-8 or, with its byte order mark, UTF-16. Blank lines are skipped."""
+    """One prompt a line, in UTF-8 or, with a byte order mark, UTF-16 or UTF-32. Blank lines are skipped."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_PROMPT_FILE_BYTES + 1)
-        if len(data) > MAX_PROMPT_FILE_BYTES:
-            raise OptionError(f"The prompt file {path} is larger than {MAX_PROMPT_FILE_BYTES >> 20} MiB.")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
     except OSError as error:
         raise OptionError(f"The prompt file {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise OptionError(f"The prompt file {path} is not UTF-8 text, at byte {error.start}.") from None
+    if len(data) > MAX_PROMPT_FILE_BYTES:
+        raise OptionError(f"The prompt file {path} is larger than {MAX_PROMPT_FILE_BYTES >> 20} MiB.")
+    # Nothing is guessed: the library tries the wide forms only after their mark, which is not valid UTF-8.
+    # Without a threshold, it takes any text that decodes, however odd it looks.
+    decoded = charset_normalizer.from_bytes(data, threshold=math.inf, cp_isolation=ENCODINGS).best()
+    if decoded is None:
+        raise OptionError(f"The prompt file {path} is not UTF-8 text. Save it as UTF-8.")
+    text = str(decoded)
+    if "\0" in text:
+        message = f"The prompts in {path} hold NUL characters. If the file is UTF-16, save it as UTF-8."
+        warnings.warn(message, stacklevel=2)
     # Not `splitlines`, which also breaks at separators that a prompt may contain.
     prompts = [line.strip() for line in re.split(r"[\r\n]", text) if line.strip()]
     if not prompts:
@@ -44,22 +54,49 @@ def read_prompts(path: Path) -> list[str]:
     return prompts
 
 
-def call_arguments(pipeline_class: type, **settings: Any) -> dict[str, Any]:
-    """The keywords for those `settings` that are not None. One that the pipeline lacks is an error."""
+def parameter_for(pipeline_class: type, setting: str) -> inspect.Parameter | None:
+    """The parameter of the pipeline's call that takes a key of `PARAMETERS`."""
     accepted = inspect.signature(pipeline_class.__call__).parameters
+    return next((accepted[name] for name in PARAMETERS[setting] if name in accepted), None)
+
+
+def call_arguments(pipeline_class: type, **settings: Any) -> dict[str, Any]:
+    """The keywords, besides the prompt, for those `settings` that are not None.
+
+    It is an error if the pipeline lacks or would ignore one, or needs something else.
+    """
+    kind, accepted = pipeline_class.__name__, inspect.signature(pipeline_class.__call__).parameters
+    if "prompt" not in accepted:
+        raise OptionError(f"{kind} takes no prompt, so it can only be called from Python.")
     arguments = {}
     for name, value in settings.items():
-        flag, parameter = "--" + name.replace("_", "-"), accepted.get(PARAMETERS[name])
+        flag, parameter = "--" + name.replace("_", "-"), parameter_for(pipeline_class, name)
         if value is None:
-            if parameter and parameter.default is parameter.empty:
-                raise OptionError(f"{pipeline_class.__name__} needs {flag}.")
+            # A control image defaults to None, but no pipeline that takes one runs without it.
+            if parameter and (parameter.default is parameter.empty or name == "control_image"):
+                raise OptionError(f"{kind} needs {flag}.")
             continue
         if parameter is None:
-            raise OptionError(f"{pipeline_class.__name__} does not take {flag}.")
+            raise OptionError(f"{kind} does not take {flag}.")
         if isinstance(value, int) and name != "guidance" and value < 1:
             raise OptionError(f"{flag} must be at least 1, not {value}.")
-        arguments[parameter.name] = _read_image(value) if name == "image" else value
+        arguments[parameter.name] = _read_image(value) if name in ("image", "control_image") else value
+
+    for name, parameter in accepted.items():
+        required = parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        if required and name not in ("self", "prompt", *arguments):
+            raise OptionError(f"{kind} needs `{name}`, which has no flag, so call it from Python.")
+    if "negative_prompt" in arguments and "true_cfg_scale" in accepted:
+        scale = arguments.get("true_cfg_scale", accepted["true_cfg_scale"].default)
+        if scale is not None and scale <= 1:
+            raise OptionError(f"{kind} would ignore --negative-prompt, since its true_cfg_scale is {scale}.")
     return arguments
+
+
+def lacks_text_encoder(pipe: Any) -> bool:
+    """Whether the pipeline has places for text encoders, and all of them are empty."""
+    encoders = [part for name, part in pipe.components.items() if name.startswith("text_encoder")]
+    return bool(encoders) and all(encoder is None for encoder in encoders)
 
 
 def choose_device(name: str | None) -> torch.device:

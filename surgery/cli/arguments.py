@@ -13,7 +13,7 @@ EPILOG = "Exit status: 0 fine (warnings allowed), 1 the checkpoint or the run is
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="surgery",
-        description="Check, re-pack and run ModelOpt NVFP4 Wan and FLUX checkpoints.",
+        description="Check, re-pack and run quantized diffusion transformers.",
         epilog=EPILOG,
         allow_abbrev=False,
     )
@@ -48,7 +48,9 @@ def _json(parser: argparse.ArgumentParser) -> None:
 
 def _recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--recipe", metavar="NAME_OR_FILE", help="wan, flux or a TOML file (default: the model's)"
+        "--recipe",
+        metavar="NAME_OR_FILE",
+        help="a built-in recipe or a TOML file (default: the model's, if it has one)",
     )
 
 
@@ -136,7 +138,9 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     for name in ("steps", "height", "width", "frames"):
         add(f"--{name}", type=_positive, metavar="N")
     add("--guidance", type=float, metavar="SCALE")
-    add("--image", type=Path, metavar="FILE", help="the first frame, for an image-to-video pipeline")
+    add("--negative-prompt", metavar="TEXT")
+    add("--image", type=Path, metavar="FILE", help="the first frame, or the picture to edit")
+    add("--control-image", type=Path, metavar="FILE", help="the condition, for a ControlNet pipeline")
     add("--seed", type=int, default=0)
     add("--device", help="default: the GPU if there is one")
     add("--offload", action="store_true", help="keep idle components on the CPU")

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import surgery
 from scripts import generate
-from tests.support.pipelines import flux_pipeline, wan_pipeline
+from tests.support.pipelines import chroma_pipeline, flux_controlnet_pipeline, flux_pipeline, wan_pipeline
 
 SMALL = [
     "--steps",
@@ -132,6 +132,24 @@ def test_a_starting_image_matters(family, flux, export, tmp_path):
     assert not np.array_equal(*results)
 
 
+def test_a_pipeline_without_a_recipe_draws_too(tmp_path):
+    surgery.quantize_pipeline(chroma_pipeline(), tmp_path / "chroma", [PROMPT], **CALL)
+    ours = run(tmp_path / "chroma", tmp_path / "fox.png", "--negative-prompt", "blur")
+    pipe = surgery.load_pipeline(tmp_path / "chroma", device="cpu", dtype=torch.float32)
+    expected = pipe(PROMPT, negative_prompt="blur", generator=torch.Generator().manual_seed(3), **CALL)
+    assert np.array_equal(ours[0], expected.images[0])
+
+
+def test_a_control_image_matters(export, tmp_path):
+    folder = with_transformers(flux_controlnet_pipeline(), tmp_path / "pipe", export("flux_schnell"))
+    shutil.copytree(export("flux_controlnet"), folder / "controlnet", dirs_exist_ok=True)
+    results = []
+    for colour in ("black", "white"):
+        Image.new("RGB", (32, 32), colour).save(tmp_path / "control.png")
+        results.append(run(folder, tmp_path / "fox.png", "--control-image", tmp_path / "control.png"))
+    assert not np.array_equal(*results)
+
+
 @pytest.mark.parametrize("family", ["flux", "wan"])
 def test_offload_changes_nothing(family, device, request, tmp_path):
     checkpoint = request.getfixturevalue(family)
@@ -175,7 +193,7 @@ def test_two_ranks_draw_what_one_does(family, request, tmp_path):
     [
         (["--out", "fox.mp4"], "ending in one of .png"),
         (["--frames", "5"], "does not take --frames"),
-        (["--negative-prompt", "blur"], "FLUX.1 would ignore it"),
+        (["--negative-prompt", "blur"], "would ignore --negative-prompt"),
         (["--lora", "absent.safetensors"], "does not exist"),
         (["--lora", "other.safetensors"], "has no weights for"),
         (["--lora", "broken.safetensors"], "broken.safetensors"),

@@ -1,12 +1,13 @@
 """Whole pipelines, tiny and random: a prompt goes in and pixels come out."""
 
 import string
+from types import SimpleNamespace
 
 import diffusers
 import torch
 import transformers
 
-from tests.support import tiny
+from tests.support import generic, tiny
 
 LETTERS = string.ascii_lowercase
 
@@ -54,3 +55,42 @@ def wan_pipeline(blocks=4, image_to_video=False):
     return (
         diffusers.WanImageToVideoPipeline(**pipe.components, boundary_ratio=0.875) if image_to_video else pipe
     )
+
+
+def generic_model(name):
+    """The unquantized model of a name in `generic.GENERIC`."""
+    return tiny.build_model(generic.MODELS[name], 0)
+
+
+def flux_controlnet_pipeline():
+    parts = flux_pipeline().components
+    return diffusers.FluxControlNetPipeline(**parts, controlnet=generic_model("flux_controlnet"))
+
+
+def chroma_pipeline():
+    """A class without a recipe. Its guidance embedder holds a list of its own."""
+    config = generic.heads(1, 128) | dict(num_layers=1, num_single_layers=1, joint_attention_dim=64)
+    config |= dict(approximator_hidden_dim=32, approximator_layers=1)
+    spec = SimpleNamespace(model_class=diffusers.ChromaTransformer2DModel, config=config, dtype="bfloat16")
+    flux = flux_pipeline()
+    return diffusers.ChromaPipeline(
+        transformer=tiny.build_model(spec, 0),
+        scheduler=flux.scheduler,
+        vae=flux.vae,
+        text_encoder=flux.text_encoder_2,
+        tokenizer=flux.tokenizer_2,
+    )
+
+
+class ForwardPipeline(diffusers.DiffusionPipeline):
+    """Stands in for the pipeline of any class. A call is one forward of each model, with the given inputs."""
+
+    _optional_components = ("controlnet",)
+
+    def __init__(self, transformer, controlnet=None):
+        super().__init__()
+        self.register_modules(transformer=transformer, controlnet=controlnet)
+
+    @torch.no_grad()
+    def __call__(self, generator, output_type, **inputs):
+        return [getattr(self, component)(**call) for component, call in inputs.items()]

@@ -1,0 +1,134 @@
+"""Runs a pipeline's calls under ModelOpt's quantizers, which record the range of every input."""
+
+import contextlib
+import importlib.util
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+from tqdm.auto import tqdm
+
+from surgery.errors import OptionError, SurgeryError
+from surgery.formats import BLOCK
+
+NVFP4: dict[str, Any] = {
+    "num_bits": (2, 1),
+    "block_sizes": {-1: BLOCK, "type": "dynamic", "scale_bits": (4, 3)},
+}
+E4M3: dict[str, Any] = {"num_bits": (4, 3), "axis": None}
+
+
+@dataclass(frozen=True)
+class Calibration:
+    components: list[str]
+    shared_inputs: list[list[nn.Linear]]  # each group of quantized linears that read one tensor
+    unreached: list[str]  # linears left unquantized for want of a range, as `component.name`
+
+
+def require_modelopt() -> None:
+    # Without onnx, ModelOpt silently leaves attention uncalibrated.
+    if missing := [name for name in ("modelopt", "onnx") if importlib.util.find_spec(name) is None]:
+        raise SurgeryError(
+            f"Quantizing needs nvidia-modelopt and onnx, and {missing[0]} is not installed. "
+            'In a clone of dit-surgery, run: pip install ".[quantize]"'
+        )
+
+
+def calibrate(pipe: Any, layers: dict[str, list[str]], calls: list[dict[str, Any]], seed: int) -> Calibration:
+    """Max calibration, as in NVIDIA's example: every step runs unquantized while the ranges are recorded."""
+    import modelopt.torch.quantization as mtq
+    import modelopt.torch.quantization.plugins.diffusion.diffusers  # noqa: F401  ModelOpt hides its failure
+
+    models = nn.ModuleDict({component: getattr(pipe, component) for component in layers})
+    linears = {
+        f"{component}.{name}": models[component].get_submodule(name)
+        for component, names in layers.items()
+        for name in names
+    }
+    # Layers are named one by one: a wildcard would also give a Conv3d a rule that needs CUDA.
+    own = {name: [f"{name}.{role}_quantizer" for role in ("weight", "input")] for name in linears}
+    parents = (name.rpartition(".") for name in linears)
+    attention = {
+        parent: [f"{parent}.{part}_bmm_quantizer" for part in "qkv"]
+        for parent, _, leaf in parents
+        if leaf.startswith("to_q")
+    }
+    rules = [
+        {"quantizer_name": quantizer, "cfg": number_format}
+        for owners, number_format in ((own, NVFP4), (attention, E4M3))
+        for quantizers in owners.values()
+        for quantizer in quantizers
+    ]
+    config = {"quant_cfg": [{"quantizer_name": "*", "enable": False}, *rules], "algorithm": "max"}
+    with _watch_inputs(list(linears.values())) as readers, contextlib.redirect_stdout(io.StringIO()):
+        mtq.quantize(models, config, lambda _: _denoise(pipe, models, calls, seed))
+
+    # ModelOpt gives quantizers only to the attention classes that it knows, so some names are absent.
+    modules = dict(models.named_modules())
+    without_range = set()
+    for owner, names in (own | attention).items():
+        present = [modules[name] for name in names if name in modules]
+        if any(quantizer.amax is None or quantizer.amax == 0 for quantizer in present):
+            without_range.add(owner)
+            for quantizer in present:
+                quantizer.disable()
+    for component, names in layers.items():
+        if all(f"{component}.{name}" in without_range for name in names):
+            raise SurgeryError(f"No linear of the {component} saw an input, so nothing was written.")
+    quantized = {layer for name, layer in linears.items() if name not in without_range}
+    groups = [[layer for layer in group if layer in quantized] for group in readers]
+    return Calibration(
+        components=list(layers),
+        shared_inputs=[group for group in groups if len(group) > 1],
+        unreached=[name for name in linears if name in without_range],
+    )
+
+
+def _denoise(pipe: Any, models: nn.ModuleDict, calls: list[dict[str, Any]], seed: int) -> None:
+    ran: set[nn.Module] = set()
+    with contextlib.ExitStack() as stack:
+        for model in models.values():
+            stack.enter_context(model.register_forward_pre_hook(lambda module, _: ran.add(module)))
+        for index, call in enumerate(tqdm(calls, desc="Calibrating", unit="prompt", disable=None)):
+            defaults = {"generator": torch.Generator().manual_seed(seed + index), "output_type": "latent"}
+            try:
+                pipe(**defaults | call)
+            except ValueError as error:
+                raise OptionError(f"{type(pipe).__name__} refused call {index + 1}: {error}") from error
+            except AssertionError as error:
+                if "values in amax" not in str(error):  # ModelOpt's words for NaN and infinity
+                    raise
+                raise SurgeryError(
+                    f"Call {index + 1} met values that are not finite, so nothing was written. "
+                    "Check that the pipeline runs as it is; in FP16, try BF16."
+                ) from error
+            # Later calls with the same schedule would not reach the missing model either.
+            steps = call.get("num_inference_steps")
+            if all(later.get("num_inference_steps") == steps for later in calls[index + 1 :]):
+                for name, model in models.items():
+                    if model not in ran:
+                        raise OptionError(f"No denoising step reached the {name}. Calibrate with more steps.")
+
+
+@contextlib.contextmanager
+def _watch_inputs(linears: list[nn.Linear]) -> Iterator[list[list[nn.Linear]]]:
+    """Groups `linears` by the tensor that each reads in its first call. No tensor is kept alive."""
+    groups: list[list[nn.Linear]] = []
+    readers = WeakIdKeyDictionary()
+
+    def first_call(layer: nn.Linear, args: tuple[torch.Tensor, ...]) -> None:
+        hooks.pop(layer).remove()
+        if args[0] not in readers:
+            groups.append(readers.setdefault(args[0], []))
+        readers[args[0]].append(layer)
+
+    hooks = {layer: layer.register_forward_pre_hook(first_call) for layer in linears}
+    try:
+        yield groups
+    finally:
+        for hook in hooks.values():
+            hook.remove()

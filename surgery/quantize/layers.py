@@ -1,0 +1,133 @@
+"""Chooses the models of a pipeline and the linears in them that are to be quantized."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import diffusers
+from accelerate import init_empty_weights
+from torch import nn
+
+from surgery.checkpoint.files.folders import TRANSFORMERS
+from surgery.checkpoint.model.recipe import Recipe, load_recipe, recipe_for_class
+from surgery.checkpoint.source.ignore import matches
+from surgery.errors import OptionError
+from surgery.formats import BLOCK
+
+CONTROLNET = "controlnet"
+
+
+def choose_layers(pipe: Any, recipe: str | Path | None, ignore: Sequence[str]) -> dict[str, list[str]]:
+    """The names of the linears to quantize, for each component that has any. Changes nothing."""
+    models = {name: getattr(pipe, name, None) for name in (*TRANSFORMERS, CONTROLNET)}
+    models = {name: model for name, model in models.items() if model is not None}
+    if not models.keys() - {CONTROLNET}:
+        raise OptionError(f"{type(pipe).__name__} has no transformer, and only transformers are quantized.")
+    for component, model in models.items():
+        _check_stock(component, model)
+    given = load_recipe(recipe) if recipe else None
+    kinds = sorted({type(model).__name__ for model in models.values()})
+    if given and given.model_class not in kinds:
+        raise OptionError(f"The recipe does not describe a {' or a '.join(kinds)}.")
+
+    layers: dict[str, list[str]] = {}
+    unused = set(ignore) - models.keys()
+    for component, model in models.items():
+        if component in ignore:
+            continue
+        kind = type(model).__name__
+        linears = dict(_own_linears(component, model))
+        own = given if given and given.model_class == kind else recipe_for_class(kind)
+        chosen = _by_recipe(linears, own) if own else _in_blocks(linears, model)
+        for pattern in ignore:
+            spared = {name for name in linears if _covers(pattern.removeprefix(f"{component}."), name)}
+            unused -= {pattern} if spared else set()
+            chosen = [name for name in chosen if name not in spared]
+        if not chosen:
+            raise OptionError(f"Every linear of the {component} is ignored, so there is nothing to quantize.")
+        if odd := [name for name in chosen if linears[name].in_features % BLOCK]:
+            raise OptionError(f"{odd[0]} is not a multiple of {BLOCK} wide, so it must be ignored.")
+        layers[component] = chosen
+    if not layers:
+        raise OptionError("Every model of the pipeline is ignored, so there is nothing to quantize.")
+    if unused:
+        example = next(iter(layers.values()))[-1]
+        raise OptionError(f"The pattern {min(unused)!r} matches no linear. They have names like {example!r}.")
+    return layers
+
+
+def borrowed_parts(component: str, model: Any) -> list[str]:
+    """What a ControlNet's class leaves empty, and its pipeline has filled in from the transformer."""
+    if component != CONTROLNET:
+        return []
+    empty = {name for name, value in vars(_empty_twin(model)).items() if value is None}
+    parts = [*model.named_children(), *model.named_parameters(recurse=False)]
+    return [name for name, _ in parts if name in empty]
+
+
+def _empty_twin(model: Any) -> nn.Module:
+    with init_empty_weights():
+        return type(model).from_config(model.config)
+
+
+def _check_stock(component: str, model: Any) -> None:
+    """Refuses now what could only be refused after calibration, when the export is converted."""
+    kind = type(model).__name__
+    if isinstance(getattr(model, "nets", None), nn.ModuleList):
+        raise OptionError(f"The {component} is a {kind}. Quantize a pipeline with one ControlNet at a time.")
+    if type(model) is not getattr(diffusers, kind, None):
+        raise OptionError(
+            f"The {component} is a {type(model).__module__}.{kind}, which diffusers {diffusers.__version__} "
+            "does not have. Custom code cannot be quantized: give the stock class, uncompiled."
+        )
+    if type(model).__module__.split(".")[2] not in ("transformers", "controlnets"):
+        raise OptionError(f"The {component} is a {kind}, which is no transformer.")
+    if getattr(model, "peft_config", None):
+        raise OptionError("The pipeline holds a LoRA. Call fuse_lora() and unload_lora_weights() first.")
+    if getattr(model, "is_quantized", False):
+        raise OptionError(f"The {component} is already quantized. Load the unquantized pipeline.")
+    stock, modules = _empty_twin(model), dict(model.named_modules())
+    for name, layer in stock.named_modules():
+        if isinstance(layer, nn.Linear) and type(modules.get(name)) is not type(layer):
+            raise OptionError(
+                f"{component}.{name} is already quantized, or was replaced. Load the pipeline again."
+            )
+    known, borrowed = stock.state_dict().keys(), borrowed_parts(component, model)
+    for name in model.state_dict():
+        if name not in known and name.partition(".")[0] not in borrowed:
+            raise OptionError(
+                f"The {component} has {name}, which a stock {kind} lacks. "
+                "Give the model without merged projections or adapters."
+            )
+
+
+def _own_linears(component: str, model: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
+    borrowed = borrowed_parts(component, model)
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and name.partition(".")[0] not in borrowed:
+            yield name, module
+
+
+def _covers(pattern: str, name: str) -> bool:
+    return matches(pattern, name) or matches(f"{pattern}.*", name)
+
+
+def _by_recipe(linears: dict[str, nn.Linear], recipe: Recipe) -> list[str]:
+    return [name for name in linears if not any(_covers(pattern, name) for pattern in recipe.ignore)]
+
+
+def _in_blocks(linears: dict[str, nn.Linear], model: nn.Module) -> list[str]:
+    """The rule without a recipe: the linears of the repeated blocks, if NVFP4 can hold their width."""
+    blocks = tuple(f"{name}." for name in _blocks(model))
+    return [
+        name for name, layer in linears.items() if name.startswith(blocks) and not layer.in_features % BLOCK
+    ]
+
+
+def _blocks(parent: nn.Module) -> Iterator[str]:
+    """The entries of the model's own lists that hold several linears. An embedder's lists do not count."""
+    for name, child in parent.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from (f"{name}.{block}" for block in _blocks(child))
+        elif isinstance(parent, nn.ModuleList) and sum(isinstance(m, nn.Linear) for m in child.modules()) > 1:
+            yield name

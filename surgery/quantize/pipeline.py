@@ -1,0 +1,92 @@
+"""`quantize_pipeline`: choose the layers, calibrate, export, convert."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from surgery.checkpoint.convert import prepare
+from surgery.checkpoint.files import hub
+from surgery.checkpoint.files.staging import DestinationError, check_destination
+from surgery.checkpoint.files.write import SHARD_BYTES
+from surgery.checkpoint.findings import Finding
+from surgery.checkpoint.report import Report
+from surgery.checkpoint.source.reading import Overrides
+from surgery.errors import OptionError, SurgeryError
+from surgery.quantize.calibration import calibrate, require_modelopt
+from surgery.quantize.export import export, export_bytes, workspace
+from surgery.quantize.layers import choose_layers
+
+
+def quantize_pipeline(
+    pipe: Any,
+    out: str | os.PathLike[str],
+    prompts: Sequence[str | Mapping[str, Any]],
+    *,
+    ignore: Sequence[str] = (),
+    keep_export: bool = False,
+    force: bool = False,
+    recipe: str | Path | None = None,
+    seed: int = 0,
+    **arguments: Any,
+) -> Report:
+    """Calibrates a pipeline's transformers and ControlNet, and writes a re-packed checkpoint.
+
+    ModelOpt packs those models in place, so `pipe` cannot run afterwards: load `out` instead.
+
+    Args:
+        prompts: one pipeline call each: a prompt, or that call's own keyword arguments.
+        ignore: more modules to spare, such as `blocks.5` or `*.ffn.net.2`. A pattern that starts with
+            a component, such as `controlnet` or `transformer_2.blocks.5`, applies to that one alone.
+        keep_export: keep ModelOpt's own export, as `<out>.modelopt`.
+        force: replace an earlier output.
+        seed: call number i draws its noise with `seed + i`.
+        arguments: passed to every call, such as `height` or `num_inference_steps`.
+    """
+    require_modelopt()
+    if isinstance(prompts, str | Mapping) or isinstance(ignore, str) or not prompts:
+        raise OptionError("`prompts` must be a list with at least one entry, and `ignore` a list.")
+    calls = [arguments | ({"prompt": call} if isinstance(call, str) else dict(call)) for call in prompts]
+    layers = choose_layers(pipe, recipe, ignore)
+    source = Path(pipe.name_or_path) if pipe.name_or_path and os.path.isdir(pipe.name_or_path) else None
+    target = check_output(out, source, keep_export, force)
+
+    with workspace(target, export_bytes(pipe, layers)) as folder:
+        calibration = calibrate(pipe, layers, calls, seed)
+        export(pipe, calibration, folder, source)
+        kept = _export_path(target)
+        if keep_export:
+            folder = folder.rename(kept)
+        try:
+            # The licence and the revision to record are those of the unquantized model.
+            location = dataclasses.replace(hub.resolve(source or folder), path=folder)
+            job = prepare(location, None, Overrides.parse(recipe, None, None, False))
+            report = job.write(Path(out), force=force, shard_bytes=SHARD_BYTES, progress=True)
+        except SurgeryError as error:
+            if not keep_export:  # calibration can take hours
+                kept = folder.rename(tempfile.mkdtemp(prefix=f"{kept.name}-", dir=kept.parent))
+            raise SurgeryError(
+                f"{error}\nModelOpt's export is kept in {kept}, for `surgery convert`."
+            ) from error
+    cause = "Calibration gave this linear no range, so it is not quantized."
+    remedy = "To quantize it, calibrate with calls that use it."
+    spared = [Finding("warning", str(out), name, cause, remedy) for name in calibration.unreached]
+    return dataclasses.replace(report, findings=(*report.findings, *spared))
+
+
+def _export_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.modelopt")
+
+
+def check_output(out: str | os.PathLike[str], source: Path | None, keep_export: bool, force: bool) -> Path:
+    if not os.fspath(out):
+        raise OptionError("The output is empty. Name a new folder.")
+    check_destination(Path(out), [source] if source else [], force)
+    target = Path(os.path.realpath(out))
+    if keep_export and os.path.lexists(_export_path(target)):
+        raise DestinationError(
+            f"{_export_path(target)} exists, and an export is never replaced. Move it away."
+        )
+    return target

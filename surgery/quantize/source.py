@@ -1,0 +1,115 @@
+"""`surgery quantize`: loads an unquantized pipeline from a folder or the Hub, and quantizes it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from surgery.calls import call_arguments, choose_device, lacks_text_encoder, read_prompts
+from surgery.checkpoint.files import hub
+from surgery.checkpoint.files.folders import Checkpoint, carried_files, open_checkpoint
+from surgery.checkpoint.findings import Findings, printable
+from surgery.checkpoint.report import Report
+from surgery.errors import CheckpointError, SurgeryError
+from surgery.quantize.calibration import require_modelopt
+from surgery.quantize.pipeline import check_output, quantize_pipeline
+
+
+def quantize_source(
+    src: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    prompts: Path,
+    ignore: Sequence[str] = (),
+    keep_export: bool = False,
+    force: bool = False,
+    recipe: str | Path | None = None,
+    steps: int | None = None,
+    height: int | None = None,
+    width: int | None = None,
+    frames: int | None = None,
+    guidance: float | None = None,
+    negative_prompt: str | None = None,
+    image: Path | None = None,
+    control_image: Path | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    offload: bool = False,
+    **download: Any,
+) -> Report:
+    """`quantize_pipeline` for a folder or Hub id and a file of prompts. The pipeline runs in BF16."""
+    require_modelopt()
+    lines = read_prompts(prompts)
+    place = choose_device(device)
+    check_output(out, Path(src) if os.path.exists(src) else None, keep_export, force)
+    checkpoint = _open_unquantized(hub.resolve(src, **download).path)
+    pipeline_class = _pipeline_class(checkpoint)
+    arguments = call_arguments(
+        pipeline_class,
+        steps=steps,
+        height=height,
+        width=width,
+        frames=frames,
+        guidance=guidance,
+        negative_prompt=negative_prompt,
+        image=image,
+        control_image=control_image,
+    )
+    pipe = _load(pipeline_class, checkpoint)
+    try:
+        if offload:
+            pipe.enable_model_cpu_offload(device=place)
+        else:
+            pipe.to(place)
+        options: dict[str, Any] = dict(ignore=ignore, keep_export=keep_export, force=force, recipe=recipe)
+        return quantize_pipeline(pipe, out, lines, seed=seed, **options, **arguments)
+    except torch.OutOfMemoryError as error:
+        raise SurgeryError(f"{place} ran out of memory. Try --offload, or a smaller size.") from error
+
+
+def _open_unquantized(path: Path) -> Checkpoint:
+    """Refuses pickles, remote code and quantized weights before anything is loaded."""
+    findings = Findings()
+    checkpoint = open_checkpoint(path, None, findings)
+    carried_files(checkpoint, findings)
+    findings.raise_faults()
+    if checkpoint.index is None:
+        raise CheckpointError(f"{path} has no model_index.json. Calibration runs a whole pipeline.")
+    for transformer in checkpoint.transformers:
+        if (transformer.config or {}).get("quantization_config"):
+            raise CheckpointError(
+                f"{transformer.path} is already quantized. Give the BF16 model, or use `convert`."
+            )
+    return checkpoint
+
+
+def _pipeline_class(checkpoint: Checkpoint) -> Any:
+    name = (checkpoint.index or {})["_class_name"]
+    found = getattr(diffusers, name, None)
+    if not (isinstance(found, type) and issubclass(found, diffusers.DiffusionPipeline)):
+        raise CheckpointError(f"{printable(name)} is not one of diffusers' pipelines.")
+    return found
+
+
+def _component_dtypes(index: dict[str, Any], default: torch.dtype) -> dict[str, torch.dtype]:
+    return {"default": default} | (
+        {"vae": torch.float32} if "AutoencoderKLWan" in index.get("vae", ()) else {}
+    )
+
+
+def _load(pipeline_class: Any, checkpoint: Checkpoint) -> Any:
+    index = checkpoint.index or {}
+    dtypes = _component_dtypes(index, torch.bfloat16)  # each component is saved as it is loaded
+    absent = {key: None for key, entry in index.items() if entry == [None, None]}
+    try:
+        pipe = pipeline_class.from_pretrained(checkpoint.path, dtype=dtypes, use_safetensors=True, **absent)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"diffusers cannot load {checkpoint.path}: {printable(error, 2000)}") from error
+    if lacks_text_encoder(pipe):
+        raise CheckpointError(
+            f"{checkpoint.path} has no text encoder. Give `quantize_pipeline` the embeddings."
+        )
+    return pipe
