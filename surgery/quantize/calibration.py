@@ -60,21 +60,22 @@ def calibrate(pipe: Any, layers: dict[str, list[str]], calls: list[dict[str, Any
     rules = [
         {"quantizer_name": quantizer, "cfg": number_format}
         for owners, number_format in ((own, NVFP4), (attention, E4M3))
-        for quantizers in owners.values()
-        for quantizer in quantizers
+        for names in owners.values()
+        for quantizer in names
     ]
     config = {"quant_cfg": [{"quantizer_name": "*", "enable": False}, *rules], "algorithm": "max"}
     with _watch_inputs(list(linears.values())) as readers, contextlib.redirect_stdout(io.StringIO()):
         mtq.quantize(models, config, lambda _: _denoise(pipe, models, calls, seed))
 
-    # ModelOpt gives quantizers only to the attention classes that it knows, so some names are absent.
     modules = dict(models.named_modules())
+    # ModelOpt gives quantizers only to the attention classes that it knows.
+    attention = {parent: names for parent, names in attention.items() if names[0] in modules}
     without_range = set()
     for owner, names in (own | attention).items():
-        present = [modules[name] for name in names if name in modules]
-        if any(quantizer.amax is None or quantizer.amax == 0 for quantizer in present):
+        quantizers = [modules[name] for name in names]
+        if any(quantizer.amax is None or quantizer.amax == 0 for quantizer in quantizers):
             without_range.add(owner)
-            for quantizer in present:
+            for quantizer in quantizers:
                 quantizer.disable()
     for component, names in layers.items():
         if all(f"{component}.{name}" in without_range for name in names):

@@ -11,8 +11,8 @@ from unittest import mock
 
 from torch import nn
 
+from surgery.checkpoint.files.notices import is_notice
 from surgery.checkpoint.files.staging import DestinationError, locked
-from surgery.checkpoint.format import card
 from surgery.formats import BLOCK
 from surgery.quantize.calibration import Calibration
 from surgery.quantize.layers import borrowed_parts
@@ -77,7 +77,7 @@ def export(pipe: Any, calibration: Calibration, folder: Path, source: Path | Non
         export_hf_checkpoint(pipe, export_dir=folder, export_attention_quantizers=True)
     pipe.save_config(folder)  # ModelOpt copies the source's index, which misses a replaced scheduler
     for path in source.iterdir() if source else ():
-        if card.is_notice(path.name) and path.is_file():
+        if is_notice(path.name) and path.is_file():
             shutil.copyfile(path, folder / path.name)
 
 

@@ -1,5 +1,7 @@
 """Chooses the models of a pipeline and the linears in them that are to be quantized."""
 
+import itertools
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,9 @@ import diffusers
 from accelerate import init_empty_weights
 from torch import nn
 
-from surgery.checkpoint.files.folders import TRANSFORMERS
+from surgery.checkpoint.files.components import convertible_components
+from surgery.checkpoint.model.from_class import PACKAGES, describe_class
+from surgery.checkpoint.model.names import block_of
 from surgery.checkpoint.model.recipe import Recipe, load_recipe, recipe_for_class
 from surgery.checkpoint.source.ignore import matches
 from surgery.errors import OptionError
@@ -19,16 +23,17 @@ CONTROLNET = "controlnet"
 
 def choose_layers(pipe: Any, recipe: str | Path | None, ignore: Sequence[str]) -> dict[str, list[str]]:
     """The names of the linears to quantize, for each component that has any. Changes nothing."""
-    models = {name: getattr(pipe, name, None) for name in (*TRANSFORMERS, CONTROLNET)}
-    models = {name: model for name, model in models.items() if model is not None}
+    if isinstance(getattr(getattr(pipe, CONTROLNET, None), "nets", None), nn.ModuleList):
+        raise OptionError("The pipeline has several ControlNets. Quantize with one ControlNet at a time.")
+    index = json.loads(pipe.to_json_string())
+    # The ControlNet comes last, so that ModelOpt knows a module that it borrows by the transformer's name.
+    names = [name for name in convertible_components(index) if name != CONTROLNET] + [CONTROLNET]
+    models = {name: model for name in names if (model := getattr(pipe, name, None)) is not None}
     if not models.keys() - {CONTROLNET}:
         raise OptionError(f"{type(pipe).__name__} has no transformer, and only transformers are quantized.")
     for component, model in models.items():
         _check_stock(component, model)
     given = load_recipe(recipe) if recipe else None
-    kinds = sorted({type(model).__name__ for model in models.values()})
-    if given and given.model_class not in kinds:
-        raise OptionError(f"The recipe does not describe a {' or a '.join(kinds)}.")
 
     layers: dict[str, list[str]] = {}
     unused = set(ignore) - models.keys()
@@ -36,8 +41,10 @@ def choose_layers(pipe: Any, recipe: str | Path | None, ignore: Sequence[str]) -
         if component in ignore:
             continue
         kind = type(model).__name__
+        if given and given.model_class != kind:
+            raise OptionError(f"The recipe does not describe a {kind}. Spare layers with `ignore` instead.")
         linears = dict(_own_linears(component, model))
-        own = given if given and given.model_class == kind else recipe_for_class(kind)
+        own = given or recipe_for_class(kind)
         chosen = _by_recipe(linears, own) if own else _in_blocks(linears, model)
         for pattern in ignore:
             spared = {name for name in linears if _covers(pattern.removeprefix(f"{component}."), name)}
@@ -73,14 +80,12 @@ def _empty_twin(model: Any) -> nn.Module:
 def _check_stock(component: str, model: Any) -> None:
     """Refuses now what could only be refused after calibration, when the export is converted."""
     kind = type(model).__name__
-    if isinstance(getattr(model, "nets", None), nn.ModuleList):
-        raise OptionError(f"The {component} is a {kind}. Quantize a pipeline with one ControlNet at a time.")
     if type(model) is not getattr(diffusers, kind, None):
         raise OptionError(
             f"The {component} is a {type(model).__module__}.{kind}, which diffusers {diffusers.__version__} "
             "does not have. Custom code cannot be quantized: give the stock class, uncompiled."
         )
-    if type(model).__module__.split(".")[2] not in ("transformers", "controlnets"):
+    if not type(model).__module__.startswith(PACKAGES):
         raise OptionError(f"The {component} is a {kind}, which is no transformer.")
     if getattr(model, "peft_config", None):
         raise OptionError("The pipeline holds a LoRA. Call fuse_lora() and unload_lora_weights() first.")
@@ -116,18 +121,18 @@ def _by_recipe(linears: dict[str, nn.Linear], recipe: Recipe) -> list[str]:
     return [name for name in linears if not any(_covers(pattern, name) for pattern in recipe.ignore)]
 
 
-def _in_blocks(linears: dict[str, nn.Linear], model: nn.Module) -> list[str]:
+def _in_blocks(linears: dict[str, nn.Linear], model: Any) -> list[str]:
     """The rule without a recipe: the linears of the repeated blocks, if NVFP4 can hold their width."""
-    blocks = tuple(f"{name}." for name in _blocks(model))
+    structure = describe_class(type(model).__name__, dict(model.config), "The pipeline")
+    blocks = {block for block in structure.blocks if _in_own_list(block, model)}
     return [
-        name for name, layer in linears.items() if name.startswith(blocks) and not layer.in_features % BLOCK
+        name
+        for name, layer in linears.items()
+        if name in structure.linears and block_of(name, blocks) and not layer.in_features % BLOCK
     ]
 
 
-def _blocks(parent: nn.Module) -> Iterator[str]:
-    """The entries of the model's own lists that hold several linears. An embedder's lists do not count."""
-    for name, child in parent.named_children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from (f"{name}.{block}" for block in _blocks(child))
-        elif isinstance(parent, nn.ModuleList) and sum(isinstance(m, nn.Linear) for m in child.modules()) > 1:
-            yield name
+def _in_own_list(block: str, model: nn.Module) -> bool:
+    """Whether only containers lie between the model and the block. An embedder's blocks are sensitive."""
+    parents = itertools.accumulate(block.split(".")[:-1], "{}.{}".format)
+    return all(isinstance(model.get_submodule(name), nn.ModuleList | nn.ModuleDict) for name in parents)

@@ -149,6 +149,8 @@ def test_a_pattern_may_name_its_component():
     assert choose_layers(pipe, None, ["transformer*"])["controlnet"] == single
     with pytest.raises(OptionError, match="Every model of the pipeline is ignored"):
         choose_layers(pipe, None, ["controlnet", "transformer"])
+    with pytest.raises(OptionError, match="does not describe a FluxControlNetModel"):
+        choose_layers(pipe, "flux", [])
 
 
 def custom_class():
