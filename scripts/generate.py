@@ -105,7 +105,7 @@ def starting_from_an_image(pipe: Any) -> Any:
     """The image-conditioned pipeline around the same models, for those that serve both."""
     if parameter_for(type(pipe), "image"):
         return pipe
-    if type(pipe) is diffusers.WanPipeline and pipe.config.expand_timesteps:
+    if type(pipe).__name__ == "WanPipeline" and pipe.config.expand_timesteps:
         return diffusers.WanImageToVideoPipeline(**pipe.components, expand_timesteps=True)
     try:
         return diffusers.AutoPipelineForImage2Image.from_pipe(pipe)
@@ -113,10 +113,11 @@ def starting_from_an_image(pipe: Any) -> Any:
         raise OptionError(f"{type(pipe).__name__} does not take --image.") from None
 
 
-def frame_rate(pipe: Any) -> float:
+def frame_rate(pipe: Any) -> int:
     """The rate that a pipeline draws for, if it is told one."""
     accepted = inspect.signature(pipe.__call__).parameters
-    return next((accepted[name].default for name in ("frame_rate", "fps") if name in accepted), None) or FPS
+    rate = next((accepted[name].default for name in ("frame_rate", "fps") if name in accepted), None)
+    return round(rate or FPS)
 
 
 def add_loras(pipe: Any, expert: str, loras: list[tuple[str, float]]) -> None:

@@ -25,7 +25,7 @@ E4M3: dict[str, Any] = {"num_bits": (4, 3), "axis": None}
 @dataclass(frozen=True)
 class Calibration:
     components: list[str]
-    shared_inputs: list[list[nn.Linear]]  # each group of quantized linears that read one tensor
+    shared_inputs: list[list[nn.Module]]  # each group of quantized linears that read one tensor
     unreached: list[str]  # linears left unquantized for want of a range, as `component.name`
 
 
@@ -116,12 +116,12 @@ def _denoise(pipe: Any, models: nn.ModuleDict, calls: list[dict[str, Any]], seed
 
 
 @contextlib.contextmanager
-def _watch_inputs(linears: list[nn.Linear]) -> Iterator[list[list[nn.Linear]]]:
+def _watch_inputs(linears: list[nn.Module]) -> Iterator[list[list[nn.Module]]]:
     """Groups `linears` by the tensor that each reads in its first call. No tensor is kept alive."""
-    groups: list[list[nn.Linear]] = []
+    groups: list[list[nn.Module]] = []
     readers = WeakIdKeyDictionary()
 
-    def first_call(layer: nn.Linear, args: tuple[torch.Tensor, ...]) -> None:
+    def first_call(layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
         hooks.pop(layer).remove()
         if args[0] not in readers:
             groups.append(readers.setdefault(args[0], []))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import nn
 
 from surgery.checkpoint.files.notices import is_notice
@@ -81,12 +82,12 @@ def export(pipe: Any, calibration: Calibration, folder: Path, source: Path | Non
             shutil.copyfile(path, folder / path.name)
 
 
-def _feed_groups(model: nn.Module, groups: list[list[nn.Linear]]) -> None:
+def _feed_groups(model: nn.Module, groups: list[list[nn.Module]]) -> None:
     """Calls the model's linears that shared an input during calibration with one tensor again."""
     own = set(model.modules())
     for group in groups:
         members = [layer for layer in group if layer in own]
         if members:
-            row = members[0].weight.new_zeros(1, members[0].in_features)
+            row = torch.zeros_like(members[0].get_parameter("weight")[:1])
             for layer in members:
                 layer(row)

@@ -10,8 +10,9 @@ import torch
 
 from surgery.calls import call_arguments, choose_device, lacks_text_encoder, read_prompts
 from surgery.checkpoint.files import hub
-from surgery.checkpoint.files.folders import Checkpoint, carried_files, open_checkpoint
+from surgery.checkpoint.files.folders import INDEX, Checkpoint, carried_files, open_checkpoint
 from surgery.checkpoint.findings import Findings, printable
+from surgery.checkpoint.model.from_class import find_class
 from surgery.checkpoint.report import Report
 from surgery.errors import CheckpointError, SurgeryError
 from surgery.quantize.calibration import require_modelopt
@@ -71,7 +72,7 @@ def quantize_source(
 
 
 def _open_unquantized(path: Path) -> Checkpoint:
-    """Refuses pickles, remote code and quantized weights before anything is loaded."""
+    """Refuses pickles, custom code, unknown classes and quantized weights before anything is loaded."""
     findings = Findings()
     checkpoint = open_checkpoint(path, None, findings)
     carried_files(checkpoint, findings)
@@ -79,6 +80,7 @@ def _open_unquantized(path: Path) -> Checkpoint:
     if checkpoint.index is None:
         raise CheckpointError(f"{path} has no model_index.json. Calibration runs a whole pipeline.")
     for transformer in checkpoint.transformers:
+        find_class(checkpoint.index[transformer.name][1], path / INDEX)
         if (transformer.config or {}).get("quantization_config"):
             raise CheckpointError(
                 f"{transformer.path} is already quantized. Give the BF16 model, or use `convert`."
@@ -106,7 +108,7 @@ def _load(pipeline_class: Any, checkpoint: Checkpoint) -> Any:
     absent = {key: None for key, entry in index.items() if entry == [None, None]}
     try:
         pipe = pipeline_class.from_pretrained(checkpoint.path, dtype=dtypes, use_safetensors=True, **absent)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, AttributeError) as error:  # the last, for a class that a library lacks
         raise CheckpointError(f"diffusers cannot load {checkpoint.path}: {printable(error, 2000)}") from error
     if lacks_text_encoder(pipe):
         raise CheckpointError(

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from diffusers.pipelines.ltx2.pipeline_output import LTX2PipelineOutput
 from PIL import Image, ImageSequence
 from safetensors.torch import save_file
 
@@ -140,9 +141,27 @@ def test_a_pipeline_without_a_recipe_draws_too(tmp_path):
     assert np.array_equal(ours[0], expected.images[0])
 
 
-def test_a_control_image_matters(export, tmp_path):
-    folder = with_transformers(flux_controlnet_pipeline(), tmp_path / "pipe", export("flux_schnell"))
-    shutil.copytree(export("flux_controlnet"), folder / "controlnet", dirs_exist_ok=True)
+def test_a_video_takes_its_pipelines_rate_and_lost_sound_is_named(tmp_path, monkeypatch, capsys):
+    class WithSound:
+        components = property(lambda _: {})
+
+        def __call__(self, prompt, num_frames=2, frame_rate=25.0, generator=None, output_type=None):
+            frames = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue")]
+            return LTX2PipelineOutput(frames=[frames], audio=torch.zeros(1, 8))
+
+    monkeypatch.setattr(surgery, "load_pipeline", lambda *_, **__: WithSound())
+    assert generate.main(["any", PROMPT, "--out", str(tmp_path / "fox.gif")]) == 0
+    with Image.open(tmp_path / "fox.gif") as video:
+        assert (video.n_frames, video.info["duration"]) == (2, 40)
+    assert "also made sound" in capsys.readouterr().err
+
+
+def test_a_control_image_matters(tmp_path):
+    folder, call = (
+        tmp_path / "pipe",
+        dict(prompt=PROMPT, control_image=Image.linear_gradient("L").convert("RGB")),
+    )
+    surgery.quantize_pipeline(flux_controlnet_pipeline(), folder, [call], **CALL)
     results = []
     for colour in ("black", "white"):
         Image.new("RGB", (32, 32), colour).save(tmp_path / "control.png")

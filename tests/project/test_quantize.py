@@ -166,6 +166,23 @@ def test_sources_that_cannot_be_calibrated(flux, sample, tmp_path):
         quantize.quantize_source(flux, flux / "out", prompts=flux / "prompts.txt")
 
 
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        (dict(_class_name="FuturePipeline"), "FuturePipeline is not one of diffusers' pipelines"),
+        (dict(transformer=["diffusers", "FutureTransformer2DModel"]), "has no class 'FutureTransformer"),
+        (dict(transformer=["my_model", "MyTransformer"]), "Code that comes with a checkpoint is never run"),
+        (dict(transformer=["diffusers", "UNet2DModel"]), "UNet2DModel is not a transformer"),
+        (dict(vae=["diffusers", "FutureAutoencoder"]), "cannot load .*FutureAutoencoder"),
+    ],
+)
+def test_a_source_with_a_class_that_cannot_be_used(flux, tmp_path, entries, message):
+    index = shutil.copytree(flux, tmp_path / "src") / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | entries))
+    with pytest.raises(CheckpointError, match=message):
+        quantize.quantize_source(tmp_path / "src", tmp_path / "out", prompts=flux / "prompts.txt")
+
+
 @pytest.mark.parametrize("package", ["modelopt", "onnx"])
 def test_a_missing_extra_is_named(monkeypatch, tmp_path, package):
     real = importlib.util.find_spec
