@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from diffusers.pipelines.ltx2.pipeline_output import LTX2PipelineOutput
 from PIL import Image, ImageSequence
 from safetensors.torch import save_file
 
 import surgery
 from scripts import generate
-from tests.support.pipelines import flux_pipeline, wan_pipeline
+from tests.support.pipelines import chroma_pipeline, flux_controlnet_pipeline, flux_pipeline, wan_pipeline
 
 SMALL = [
     "--steps",
@@ -132,6 +133,42 @@ def test_a_starting_image_matters(family, flux, export, tmp_path):
     assert not np.array_equal(*results)
 
 
+def test_a_pipeline_without_a_recipe_draws_too(tmp_path):
+    surgery.quantize_pipeline(chroma_pipeline(), tmp_path / "chroma", [PROMPT], **CALL)
+    ours = run(tmp_path / "chroma", tmp_path / "fox.png", "--negative-prompt", "blur")
+    pipe = surgery.load_pipeline(tmp_path / "chroma", device="cpu", dtype=torch.float32)
+    expected = pipe(PROMPT, negative_prompt="blur", generator=torch.Generator().manual_seed(3), **CALL)
+    assert np.array_equal(ours[0], expected.images[0])
+
+
+def test_a_video_takes_its_pipelines_rate_and_lost_sound_is_named(tmp_path, monkeypatch, capsys):
+    class WithSound:
+        components = property(lambda _: {})
+
+        def __call__(self, prompt, num_frames=2, frame_rate=25.0, generator=None, output_type=None):
+            frames = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue")]
+            return LTX2PipelineOutput(frames=[frames], audio=torch.zeros(1, 8))
+
+    monkeypatch.setattr(surgery, "load_pipeline", lambda *_, **__: WithSound())
+    assert generate.main(["any", PROMPT, "--out", str(tmp_path / "fox.gif")]) == 0
+    with Image.open(tmp_path / "fox.gif") as video:
+        assert (video.n_frames, video.info["duration"]) == (2, 40)
+    assert "also made sound" in capsys.readouterr().err
+
+
+def test_a_control_image_matters(tmp_path):
+    folder, call = (
+        tmp_path / "pipe",
+        dict(prompt=PROMPT, control_image=Image.linear_gradient("L").convert("RGB")),
+    )
+    surgery.quantize_pipeline(flux_controlnet_pipeline(), folder, [call], **CALL)
+    results = []
+    for colour in ("black", "white"):
+        Image.new("RGB", (32, 32), colour).save(tmp_path / "control.png")
+        results.append(run(folder, tmp_path / "fox.png", "--control-image", tmp_path / "control.png"))
+    assert not np.array_equal(*results)
+
+
 @pytest.mark.parametrize("family", ["flux", "wan"])
 def test_offload_changes_nothing(family, device, request, tmp_path):
     checkpoint = request.getfixturevalue(family)
@@ -175,7 +212,7 @@ def test_two_ranks_draw_what_one_does(family, request, tmp_path):
     [
         (["--out", "fox.mp4"], "ending in one of .png"),
         (["--frames", "5"], "does not take --frames"),
-        (["--negative-prompt", "blur"], "FLUX.1 would ignore it"),
+        (["--negative-prompt", "blur"], "would ignore --negative-prompt"),
         (["--lora", "absent.safetensors"], "does not exist"),
         (["--lora", "other.safetensors"], "has no weights for"),
         (["--lora", "broken.safetensors"], "broken.safetensors"),
