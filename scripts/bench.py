@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Times full-size FLUX and Wan transformers beside their peers, and checks every output.
 
-The checkpoints have random weights, and go through `convert` and `load_transformer`.
+The checkpoints have random weights, and go through `convert` and `load_transformer`. Each step is
+followed by a synchronization, as in a pipeline.
 
 sections (all but `report` if none is named):
-  steps      one step of each case, beside eager BF16, compiled BF16 and torchao FP8
+  steps      one step of each case, beside eager and compiled BF16, and torchao FP8 with either attention
   agreement  fused against unfused, in every activations mode
   ladder     time and launches as one fusion after another is switched on
   profile    time by kernel class beside its floor, the top kernels, and the host's time
@@ -18,7 +19,10 @@ sections (all but `report` if none is named):
 examples:
   scripts/bench.py --json bench.json
   scripts/bench.py steps profile --blocks 6 --cases flux_512 --no-peers --work /tmp/bench
+  scripts/bench.py --quick
+  scripts/bench.py steps ladder lora offload --no-peers --baseline ../last-release
   scripts/bench.py report --json bench.json --chart steps.png
+  scripts/bench.py report --json bench.json --publish
 """
 
 import argparse
@@ -29,10 +33,11 @@ import tempfile
 from pathlib import Path
 
 import torch
-from benchmark import models, peers, report, session, steps, warming
-from benchmark.family import Settings
+from benchmark import baseline, chart, models, peers, publish, report, session, steps, warming
 from benchmark.results import DeviceLost, Results
+from benchmark.settings import Settings
 
+ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "convert")
 
 
@@ -42,9 +47,11 @@ def parse() -> argparse.Namespace:
     add("sections", nargs="*", metavar="SECTION")
     add("--json", type=Path, default=Path("bench.json"), help="the results (default: %(default)s)")
     add("--resume", action="store_true", help="keep what --json holds, and measure only the rest")
-    add("--cases", nargs="+", choices=models.CASES, default=models.CASES, metavar="CASE", help="%(choices)s")
+    add("--cases", nargs="+", choices=models.CASES, metavar="CASE", help="%(choices)s")
     add("--rows", nargs="+", choices=steps.ROWS, metavar="ROW", help="%(choices)s")
     add("--no-peers", action="store_true", help="leave out the peers' rows")
+    add("--quick", action="store_true", help="by default, only steps: flux_512, replayed and not")
+    add("--baseline", type=Path, metavar="DIR", help="a checkout whose steps take turns with ours")
     add("--blocks", type=int, metavar="N", help="cut the models to N blocks")
     add("--work", type=Path, help="keep the checkpoints here, and reuse them (default: a temporary folder)")
     add("--no-warm", action="store_true", help="compile here, not in background processes")
@@ -52,10 +59,14 @@ def parse() -> argparse.Namespace:
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--top", action="store_true", help="list each profile's top kernels")
     add("--chart", type=Path, help="draw the steps into this PNG or SVG file")
+    add("--publish", type=Path, nargs="?", const=ROOT, metavar="CHECKOUT", help="rewrite the docs' tables")
+    add("--serve", type=Path, help=argparse.SUPPRESS)
     add("--warm", nargs=2, help=argparse.SUPPRESS)
     add("--remove-work", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    args.sections = args.sections or list(SECTIONS)
+    args.sections = args.sections or (["steps"] if args.quick else list(SECTIONS))
+    args.cases = args.cases or ([steps.QUICK_CASE] if args.quick else list(models.CASES))
+    args.rows = args.rows or (steps.QUICK_ROWS if args.quick else None)
     if unknown := set(args.sections) - {*SECTIONS, "report"}:
         parser.error(f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}, report")
     if args.blocks is not None and args.blocks < 1:
@@ -64,8 +75,10 @@ def parse() -> argparse.Namespace:
         parser.error("without a GPU only `convert` and `report` run at full size; try --tiny")
     if (args.resume or args.sections == ["report"]) and not args.json.is_file():
         parser.error(f"{args.json} does not exist; name the results with --json")
-    if args.no_peers:
-        args.rows = [row for row in args.rows or steps.ROWS if row not in peers.PEERS] or list(steps.OURS)
+    if args.baseline and not (args.baseline / "surgery" / "__init__.py").is_file():
+        parser.error(f"{args.baseline} is no checkout of this project: it has no surgery/__init__.py")
+    if args.no_peers and set(args.rows or ()) <= set(peers.PEERS):
+        args.rows = None
     return args
 
 
@@ -75,12 +88,24 @@ def measure(args: argparse.Namespace, results: Results) -> None:
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
     if args.device.index is not None:
         torch.cuda.set_device(args.device)
-    work = args.work or Path(tempfile.mkdtemp(prefix="surgery-bench-"))
+    work = Path(args.work or tempfile.mkdtemp(prefix="surgery-bench-")).resolve()
     work.mkdir(parents=True, exist_ok=True)
     temporary = args.work is None or args.remove_work
-    settings = Settings(args.device, work, tuple(args.cases), args.rows, args.blocks, args.tiny)
+    settings = Settings(
+        args.device,
+        work,
+        tuple(args.cases),
+        args.rows and tuple(args.rows),
+        args.blocks,
+        args.tiny,
+        peers=not args.no_peers,
+        baseline=args.baseline and args.baseline.resolve(),
+    )
     if args.warm:
-        warming.warm(settings, *args.warm)
+        warming.warm(settings, args.sections, *args.warm)
+        sys.exit()
+    if args.serve:
+        baseline.serve(settings, args.serve)
         sys.exit()
     results.setup = session.describe(settings) | results.setup
     try:
@@ -103,7 +128,9 @@ def main() -> int:
         measure(args, results)
     print(report.markdown(results, kernels=args.top))
     if args.chart:
-        report.chart(results, args.chart)
+        chart.chart(results, args.chart)
+    if args.publish:
+        print(*publish.publish(results, args.publish), sep="\n")
     return 1 if results.failures() else 0
 
 

@@ -5,11 +5,13 @@ import re
 from collections import Counter
 from typing import Any
 
-from . import models, timing
+from . import models, timing, turns
 from .family import Family
 from .results import Record
+from .runner import Options
+from .settings import Settings
 
-ROWS: dict[str, dict[str, Any]] = {"default": {}, "fp8": {"attention": "fp8"}, "int8": {"attention": "int8"}}
+ROWS: dict[str, Options] = {"default": {}, "fp8": {"attention": "fp8"}, "int8": {"attention": "int8"}}
 # The first pattern that a kernel's name matches gives its class.
 CLASSES = {
     "attention inputs": r"^attention_(inputs|statistics)",
@@ -26,22 +28,25 @@ TOP_KERNELS = 14
 PACKED_BYTES = 0.5 + 1 / 16
 
 
+def rows_of(settings: Settings) -> dict[str, Options]:
+    chosen = settings.rows or tuple(ROWS)
+    return {row: options for row, options in ROWS.items() if any(name.startswith(row) for name in chosen)}
+
+
 def profile(family: Family) -> None:
-    chosen = family.settings.rows
     for case in family.cases:
-        for row, options in ROWS.items():
-            if not chosen or any(name.startswith(row) for name in chosen):
-                family.results.attempt(("profile", case, row), _profile, family, case, options)
+        for row, options in rows_of(family.settings).items():
+            family.results.attempt(("profile", case, row), _profile, family, case, options)
 
 
 def classify(kernel: str) -> str:
     return next(name for name, pattern in CLASSES.items() if re.search(pattern, kernel, re.IGNORECASE))
 
 
-def _profile(family: Family, case: str, options: dict[str, Any]) -> Record:
+def _profile(family: Family, case: str, options: Options) -> Record:
     call, record = family.settled(case, options), {}
-    if family.settings.case(case).tokens <= models.LONG_TOKENS:  # longer steps fill the launch queue and wait
-        record["host_ms"] = min(timing.host_ms(call, family.device) for _ in range(4))
+    if not family.settings.is_long(case):  # longer steps fill the launch queue and wait
+        record["host_ms"] = 1e3 * min(host for host, _ in turns.time_steps(call, 4, family.device)[0])
     kernels = timing.trace(call, family.device)
     times: Counter[str] = Counter()
     launches: Counter[str] = Counter()
@@ -54,7 +59,7 @@ def _profile(family: Family, case: str, options: dict[str, Any]) -> Record:
     rates |= {form: ceiling("gemm", form, "tflop_s") for form in ("bf16", "fp8")}
     floors: Counter[str] = Counter()
     eight_bit = bool(options) and launches["attention inputs"] > 0
-    needed = work(family.ours.config, family.architecture, family.settings.case(case), eight_bit)
+    needed = work(family.ours.model.config, family.architecture, family.settings.case(case), eight_bit)
     for (name, unit), amount in needed.items():
         floors[name] += amount / rates[unit] / 1e9
     top = sorted(kernels.items(), key=lambda item: -item[1][1])[:TOP_KERNELS]

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from . import synthetic
-from .family import Settings
 from .results import Record, Results
+from .settings import Settings
 
 SURGERY = (sys.executable, "-m", "surgery")
 # A child's peak starts from its parent's resident size, so a small process stands between.

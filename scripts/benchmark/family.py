@@ -2,89 +2,71 @@
 
 import copy
 import functools
-import itertools
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import surgery
-from surgery.checkpoint.convert import convert
-from surgery.runtime import replay
+from . import models, synthetic, timing, trees, turns
+from .baseline import Baseline, BaselineError
+from .results import Record, Results, checked, summarize_error
+from .runner import DEFAULTS, Options, Runner, release_memory, step
+from .settings import Settings
 
-from . import models, synthetic, timing
-from .results import Record, Results, checked
-
-# Each row states its options as changes to these. The tuned threshold for 8-bit attention stays.
-DEFAULTS = {
-    "activations": "auto",
-    "attention": "bf16",
-    "stock_attention": False,
-    "fuse": True,
-    "share_quantization": True,
-    "mlp_gelu": "full",
-    "weights": "packed",
-    "cuda_graph": False,
-    "replay_launches": True,
-}
 # Rounding to FP8 and BF16 adds up to about 0.1 at full depth.
 MAX_BLOCK_ERROR = 0.2
 MIN_COSINE_SAME_WEIGHTS = 0.995
 
 
-@dataclass(frozen=True)
-class Settings:
-    device: torch.device
-    work: Path  # holds the checkpoints
-    cases: tuple[str, ...]
-    rows: tuple[str, ...] | None = None
-    blocks: int | None = None
-    tiny: bool = False
-
-    def architecture(self, family: str, blocks: int | None = None, **config: Any) -> models.Architecture:
-        depth = {"blocks": blocks or self.blocks} if blocks or self.blocks else {}
-        if self.tiny:
-            return models.tiny(family, **depth, **config)
-        return {"wan": models.wan, "flux": models.flux}[family](**depth, **config)
-
-    def case(self, name: str) -> models.Case:
-        return models.CASES[name].shrunk(16) if self.tiny else models.CASES[name]
-
-
-def twin(model: Any) -> Any:
-    """A copy of the modules that shares their tensors."""
-    return copy.deepcopy(model, {id(t): t for t in itertools.chain(model.parameters(), model.buffers())})
-
-
-def step(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    return model(**inputs, return_dict=False)[0]
-
-
 class Family:
-    def __init__(self, name: str, settings: Settings, results: Results) -> None:
-        self.name, self.settings, self.results = name, settings, results
+    def __init__(
+        self, name: str, settings: Settings, results: Results, baseline: Baseline | None = None
+    ) -> None:
+        self.name, self.settings, self.results, self.baseline = name, settings, results, baseline
         self.device = settings.device
         self.architecture = settings.architecture(name)
         self.cases = [case for case in settings.cases if models.CASES[case].family == name]
         self.folder = settings.work / f"{name}-{settings.blocks or 'all'}{'-tiny' * settings.tiny}"
+        self.baseline_error: str | None = None  # why the baseline has no model
         self.references: dict[str, Tensor] = {}  # the stock model's output
         self.defaults: dict[str, Tensor] = {}  # ours, with default options
         self.timed: dict[tuple, Record] = {}
 
     def prepare(self) -> None:
-        """Writes and converts the checkpoint, unless an earlier run left it in the work folder."""
-        if self.folder.exists():
+        """Writes a checkpoint, and lets each tree convert it. Ours is reused from the work folder."""
+        if self.folder.exists() and not self.baseline:
             return
         source = self.folder.with_name(f"{self.folder.name}-export")
-        synthetic.export(models.build(self.architecture, self.device), self.architecture, source)
-        self.results.log(f"{self.name}: exported")
-        convert(source, self.folder)
-        shutil.rmtree(source)
+        try:
+            synthetic.export(models.build(self.architecture, self.device), self.architecture, source)
+            release_memory()
+            self.results.log(f"{self.name}: exported")
+            with ThreadPoolExecutor() as pool:
+                if self.baseline:
+                    pool.submit(self._load_baseline, self.baseline, source)
+                if not self.folder.exists():
+                    trees.imported().convert(source, self.folder)
+        finally:
+            shutil.rmtree(source, ignore_errors=True)
         self.results.log(f"{self.name}: converted")
+
+    def _load_baseline(self, baseline: Baseline, source: Path) -> None:
+        """The trees may write different formats. The baseline's is removed at once, to spare the disk."""
+        folder = self.folder.with_name(f"{self.folder.name}-baseline")
+        try:
+            shutil.rmtree(folder, ignore_errors=True)
+            baseline.tree.convert(source, folder)
+            baseline.ask(self.name, "load", folder)
+        except Exception as error:
+            self.baseline_error = summarize_error(error)
+            self.results.log(f"{self.name}: the baseline did not load: {self.baseline_error}")
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     @functools.cached_property
     def stock(self) -> Any:
@@ -94,25 +76,22 @@ class Family:
         return model
 
     @functools.cached_property
-    def ours(self) -> Any:
-        allocated = torch.cuda.memory_allocated if self.device.type == "cuda" else lambda: 0
-        before = allocated()
-        model = surgery.load_transformer(self.folder, device=self.device)
-        held = sum(t.untyped_storage().nbytes() for t in itertools.chain(model.parameters(), model.buffers()))
-        self.results.add(("weights", self.name, "packed"), {"gb": max(held, allocated() - before) / 1e9})
-        return model
+    def ours(self) -> Runner:
+        runner = Runner(self.settings)
+        self.results.add(("weights", self.name, "packed"), {"gb": runner.load(self.folder)})
+        return runner
 
-    def using(self, **options: Any) -> Any:
-        """Our model, switched in place to `options`."""
-        options = DEFAULTS | options
-        if self.device.type == "cpu":
-            options["cuda_graph"] = False
-            options["activations"] = options["activations"].replace("auto", "fp8")
-        surgery.configure(self.ours, **options)
-        return self.ours
+    def drop_stock(self) -> None:
+        vars(self).pop("stock", None)
+        torch.compiler.reset()
+        release_memory()
 
-    def inputs(self, case: str, seed: int = 0) -> dict[str, Tensor]:
-        return models.step_inputs(self.ours, self.settings.case(case), seed)
+    def drop_all(self) -> None:
+        vars(self).pop("ours", None)
+        self.drop_stock()
+        if self.baseline:
+            with suppress(BaselineError):  # a worker that has ended holds nothing
+                self.baseline.ask(self.name, "unload")
 
     def stock_inputs(self, case: str) -> dict[str, Tensor]:
         return models.step_inputs(self.stock, self.settings.case(case))
@@ -134,36 +113,61 @@ class Family:
         record = record | {"cosine_bf16": timing.cosine(output, reference), "block_error": error}
         return checked(record, (error <= MAX_BLOCK_ERROR, f"wrong output: the blocks are off by {error:.0%}"))
 
-    def has_run(self, case: str, options: dict[str, Any]) -> bool:
-        """Whether `measure` has already compiled and tuned everything that these options need."""
-        return any(
-            (case, *(DEFAULTS | options | {"cuda_graph": g}).values()) in self.timed for g in (False, True)
-        )
+    def take_turns(self, case: str, *timers: turns.Timer) -> list[Record]:
+        if self.settings.is_long(case):
+            turns.heat(self.device)
+        return turns.take_turns(timers, once=self.device.type != "cuda")
 
-    def settled(self, case: str, options: dict[str, Any]) -> Callable[[], Tensor]:
-        """A step that has nothing left to compile, tune or record."""
-        model = self.using(**options)
-        call = functools.partial(step, model, self.inputs(case))
-        if not self.has_run(case, options) or self.settings.case(case).tokens <= models.LONG_TOKENS:
-            call()
-        if replay.awaits_recording(model):
-            call()
-        return call
+    def time_row(self, ready: str, case: str, *args: Any) -> tuple[Record, Tensor]:
+        """Our time and output after the `Runner`'s method `ready`, and the baseline's time beside it.
 
-    def measure(self, case: str, options: dict[str, Any]) -> Record:
+        The trees get ready one after the other, since each tunes its kernels by timing them.
+        """
+        getattr(self.ours, ready)(case, *args)
+        failure = {}
+        if self.baseline:
+            ask = functools.partial(self.baseline.ask, self.name)
+            try:
+                if self.baseline_error:
+                    raise BaselineError(self.baseline_error)
+                ask(ready, case, *args)
+                return self._beside_baseline(case, ask)
+            except BaselineError as error:
+                failure = {"baseline_error": str(error)}
+        [record] = self.take_turns(case, self.ours.time)
+        return record | failure, self.ours.finish().to(self.device)
+
+    def _beside_baseline(self, case: str, ask: Callable[..., Any]) -> tuple[Record, Tensor]:
+        record, theirs = self.take_turns(case, self.ours.time, functools.partial(ask, "time"))
+        their_output, output = ask("finish"), self.ours.finish()
+        cosine = timing.cosine(output, their_output)
+        record |= {
+            "baseline_ms": theirs["ms"],
+            "baseline_host_ms": theirs["host_ms"],
+            "against_baseline": record["ms"] / theirs["ms"],
+            "cosine_baseline": cosine,
+        }
+        if not cosine >= MIN_COSINE_SAME_WEIGHTS:
+            record["baseline_error"] = f"its output is not ours: cosine {cosine:.4f}"
+        return record, output.to(self.device)
+
+    def settled(self, case: str, options: Options) -> Callable[[], Tensor]:
+        """Our step, with nothing left to compile, tune or record."""
+        options = DEFAULTS | options
+        has_run = any((case, *(options | {"cuda_graph": g}).values()) in self.timed for g in (False, True))
+        if has_run and self.settings.is_long(case):
+            self.ours.using(options)
+        else:
+            self.ours.ready(case, options)
+        return functools.partial(step, self.ours.model, self.ours.inputs(case))
+
+    def measure(self, case: str, options: Options) -> Record:
         """Our step's time under `options`, with its output checked. Sections share the result."""
         options = DEFAULTS | options
         key = (case, *options.values())
         if key in self.timed:
             return self.timed[key]
-        model = self.using(**options)
-        # Another input, so that a stale replay would be noticed. A short step's second call records it.
-        for _ in range(1 if self.settings.case(case).tokens > models.LONG_TOKENS else 2):
-            step(model, self.inputs(case, seed=1))
-        call = functools.partial(step, model, self.inputs(case))
-        record, output = timing.time_calls(call, self.device)
-        if record["ms"] < 200:
-            record["host_ms"] = min(timing.host_ms(call, self.device) for _ in range(2))
+        record, output = self.time_row("ready", case, options)
         record = self.against_bf16(case, record, output)
         if options == DEFAULTS:
             self.defaults[case] = output

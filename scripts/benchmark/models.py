@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 CLASSES = {"wan": "WanTransformer3DModel", "flux": "FluxTransformer2DModel"}
+HEADS = {"wan": 40, "flux": 24}  # at full size
 
 
 @dataclass(frozen=True)

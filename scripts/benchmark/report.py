@@ -1,34 +1,31 @@
-"""Markdown tables and the README's chart, from a run's results."""
+"""The Markdown tables that a run prints."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from .results import Results
-from .targets import ratio, step_ms, targets
+from .targets import beside_baseline, ratio, step_ms, targets
 
-LABELS = {
+# Rows with 16-bit attention, then rows with 8-bit attention. Each kind has its own torchao peer.
+SIXTEEN_BIT_LABELS = {
     "bf16_eager": "BF16 eager",
     "bf16_compiled": "BF16 compiled",
     "torchao_fp8": "torchao FP8",
     "default": "ours",
+    "no_replay": "ours, launches not replayed",
     "graph": "ours + graph",
-    "fp8_graph": "ours + graph + FP8 attention",
-    "int8_graph": "ours + graph + INT8 attention",
     "expanded_graph": "ours + graph, expanded",
-    "fp8_expanded_graph": "ours + graph + FP8 attention, expanded",
-    "int8_expanded_graph": "ours + graph + INT8 attention, expanded",
     "own_attention": "ours + our BF16 attention",
     "stock_attention": "ours, with diffusers' attention",
 }
-COLOURS = {
-    "bf16_eager": "#c8c8c8",
-    "bf16_compiled": "#909090",
-    "torchao_fp8": "#505050",
-    "default": "#4292c6",
-    "int8_graph": "#fd8d3c",
-    "fp8_graph": "#d94801",
+EIGHT_BIT_LABELS = {
+    "torchao_cudnn": "torchao FP8 + cuDNN's FP8 attention",
+    "int8_graph": "ours + graph + INT8 attention",
+    "fp8_graph": "ours + graph + FP8 attention",
+    "int8_expanded_graph": "ours + graph + INT8 attention, expanded",
+    "fp8_expanded_graph": "ours + graph + FP8 attention, expanded",
 }
+LABELS = SIXTEEN_BIT_LABELS | EIGHT_BIT_LABELS
 # The sections that are plain lists: title, and the fields to show.
 LISTS = {
     "ceilings": ("Ceilings", "tb_s tflop_s"),
@@ -58,27 +55,38 @@ def _table(title: str, head: Sequence[str], rows: Iterable[Sequence[Any]]) -> It
         yield "\n".join([f"### {title}", "", f"| {' | '.join(head)} |", "|---" * len(head) + "|", *lines, ""])
 
 
-def _axes(results: Results, section: str) -> tuple[list[str], list[str]]:
+def axes(results: Results, section: str) -> tuple[list[str], list[str]]:
     keys = results.section(section)
     return list(dict.fromkeys(case for case, _ in keys)), list(dict.fromkeys(row for _, row in keys))
 
 
 def _steps(results: Results) -> Iterator[str]:
-    cases, rows = _axes(results, "steps")
+    cases, rows = axes(results, "steps")
 
-    def cell(case: str, row: str) -> str | None:
+    def cell(case: str, row: str, peer: str) -> str | None:
         ms = step_ms(results, case, [row])
         if ms is None:
             return "failed" if ("steps", case, row) in results.records else None
-        speedup = ratio(step_ms(results, case, ["bf16_compiled"]), ms)
+        speedup = ratio(step_ms(results, case, [peer]), ms)
         return _cell(ms) + (f" ({speedup:.2f}x)" if speedup else "")
 
-    body = ([label, *(cell(case, row) for case in cases)] for row, label in LABELS.items() if row in rows)
-    yield from _table("One step: ms (speed against compiled BF16)", ["", *cases], body)
+    for bits, labels, peer in (
+        (16, SIXTEEN_BIT_LABELS, "torchao_fp8"),
+        (8, EIGHT_BIT_LABELS, "torchao_cudnn"),
+    ):
+        body = ([labels[row], *(cell(case, row, peer) for case in cases)] for row in labels if row in rows)
+        title = f"One step with {bits}-bit attention: ms (speed against {LABELS[peer]})"
+        yield from _table(title, ["", *cases], body)
+
+
+def _baseline(results: Results) -> Iterator[str]:
+    fields = ("ms", "baseline_ms", "against_baseline", "cosine_baseline")
+    body = ([" ".join(key), *map(record.get, fields)] for key, record in beside_baseline(results).items())
+    yield from _table("Against the baseline", ["", "ms", "baseline's ms", "ratio", "cosine"], body)
 
 
 def _ladder(results: Results) -> Iterator[str]:
-    cases, rungs = _axes(results, "ladder")
+    cases, rungs = axes(results, "ladder")
 
     def cell(case: str, rung: str) -> str:
         launches = results.value("launches", case, rung, "launches")
@@ -114,7 +122,7 @@ def markdown(results: Results, *, kernels: bool = False) -> str:
     for section, (title, fields) in LISTS.items():
         body = ([*key, *map(r.get, fields.split())] for key, r in results.section(section).items())
         parts += _table(title, ["", "", *fields.split()], body)
-    parts += [*_ladder(results), *_steps(results)]
+    parts += [*_ladder(results), *_baseline(results), *_steps(results)]
     judged = [target for target in targets(results) if target.value is not None]
     rows = ([t.name, t.value, f"{t.comparison} {t.bound}", t.verdict] for t in judged)
     cut = " (set for full-size models, which these are not)" * (not results.setup.get("full_size"))
@@ -122,29 +130,3 @@ def markdown(results: Results, *, kernels: bool = False) -> str:
     failures = ([" ".join(key), error] for key, error in results.failures().items())
     parts += _table("FAILED", ["measurement", "cause"], failures)
     return "\n".join([*parts, ", ".join(f"{name}: {value}" for name, value in results.setup.items())])
-
-
-def chart(results: Results, path: Path) -> None:
-    """Each case's speed against compiled BF16, with packed weights."""
-    from matplotlib.figure import Figure
-
-    cases = [case for case in _axes(results, "steps")[0] if step_ms(results, case, ["bf16_compiled"])]
-    rows = {
-        row: colour for row, colour in COLOURS.items() if any(step_ms(results, case, [row]) for case in cases)
-    }
-    if not rows:
-        raise SystemExit("The chart needs the `steps` section, with its bf16_compiled row.")
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    axes = figure.subplots()
-    width = 0.88 / len(rows)
-    for index, (row, colour) in enumerate(rows.items()):
-        speeds = [ratio(*(step_ms(results, case, [r]) for r in ("bf16_compiled", row))) for case in cases]
-        places = [place + (index - (len(rows) - 1) / 2) * width for place in range(len(cases))]
-        bars = axes.bar(places, [speed or 0 for speed in speeds], width, color=colour, label=LABELS[row])
-        axes.bar_label(bars, [f"{speed:.2f}" if speed else "" for speed in speeds], fontsize=7)
-    axes.set_xticks(range(len(cases)), cases)
-    axes.set_ylabel("speed against compiled BF16")
-    axes.set_title(f"One transformer step on {results.setup['device']}; higher is faster")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=130)

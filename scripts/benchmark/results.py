@@ -58,7 +58,7 @@ class Results:
             record = measure(*args)
         except Exception as error:
             traceback.print_exc(limit=-4)
-            record = {"error": f"{type(error).__name__}: {error}".splitlines()[0][:300]}
+            record = {"error": summarize_error(error)}
         self.add(key, record)
         if "error" in record and torch.cuda.is_initialized():
             try:
@@ -75,7 +75,15 @@ class Results:
         return None if "error" in record else record.get(field)
 
     def failures(self) -> dict[Key, str]:
-        return {key: record["error"] for key, record in self.records.items() if "error" in record}
+        return {
+            key: record.get("error") or f"the baseline: {record['baseline_error']}"
+            for key, record in self.records.items()
+            if "error" in record or "baseline_error" in record
+        }
+
+
+def summarize_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
 
 
 def checked(record: Record, *conditions: tuple[bool, str]) -> Record:

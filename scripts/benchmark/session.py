@@ -1,86 +1,101 @@
 """Runs the chosen sections in the order that shares the most between them."""
 
-import gc
 import importlib.metadata
+from collections.abc import Callable
+from contextlib import closing, suppress
 
 import torch
 
 import surgery
 
-from . import attention, breakdown, conversion, kernels, models, peers, steps, warming, workflows
-from .family import Family, Settings
+from . import baseline, breakdown, conversion, models, steps, warming, workflows
+from .family import Family
 from .results import Record, Results
+from .runner import release_memory
+from .settings import Settings
 
-# The profiler slows later launches, and `offload` uses up the models.
-FAMILY_SECTIONS = {
-    "steps": steps.steps,
-    "agreement": steps.agreement,
-    "lora": workflows.lora,
-    "ladder": steps.ladder,
-    "profile": breakdown.profile,
-    "offload": workflows.offload,
-}
+TIMED = {"steps": steps.steps, "agreement": steps.agreement, "lora": workflows.lora, "ladder": steps.ladder}
+# Launches are slower once the profiler has attached, so these wait until every family has been timed.
+PROFILED = {"ladder": steps.launches, "profile": breakdown.profile}
+FAMILY_SECTIONS = tuple(dict.fromkeys([*TIMED, *PROFILED, "offload"]))
+# With so few warming processes left, the GPU has room for a family's models beside them.
+FEW_JOBS = 6
 
 
 def describe(settings: Settings) -> Record:
     on_gpu = settings.device.type == "cuda"
-    installed = {package.name: package.version for package in importlib.metadata.distributions()}
-    return {
+    setup = {
         "device": torch.cuda.get_device_name(settings.device) if on_gpu else "a CPU",
         "full_size": not (settings.tiny or settings.blocks),
         "surgery": surgery.__version__,
-        **{
-            name: installed[name] for name in ("torch", "triton", "diffusers", "torchao") if name in installed
-        },
     }
-
-
-def _jobs(settings: Settings, sections: list[str]) -> list[tuple[str, str]]:
-    """What to compile ahead. A cut-down run has too little of ours for another process to pay."""
-    jobs = []
-    if "steps" in sections:
-        chosen = [peer for peer in peers.COMPILED if settings.rows is None or peer in settings.rows]
-        jobs += [(case, peer) for case in settings.cases for peer in chosen]
-    if settings.blocks is None:
-        jobs += [(case, "auto") for case in settings.cases]
-        if "agreement" in sections:
-            small = [case for case in settings.cases if case in steps.SMALL_CASES.values()]
-            jobs += [(case, mode) for case in small for mode in ("nvfp4", "bf16")]
-    return jobs
-
-
-def _prepare(family: Family) -> Record:
-    family.prepare()
-    return {"gb": sum(file.stat().st_size for file in family.folder.iterdir()) / 1e9}
-
-
-def _release() -> None:
-    gc.collect()
-    torch.compiler.reset()
-    torch.cuda.empty_cache()
+    for name in ("torch", "triton", "diffusers", "torchao"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            setup[name] = importlib.metadata.version(name)
+    return setup | ({"baseline": settings.baseline.name} if settings.baseline else {})
 
 
 def run(settings: Settings, sections: list[str], results: Results, *, warm: bool) -> None:
-    chosen = [section for name, section in FAMILY_SECTIONS.items() if name in sections]
-    names = list(dict.fromkeys(models.CASES[case].family for case in settings.cases)) if chosen else []
-    with warming.warming(settings, _jobs(settings, sections) if warm and chosen else [], results):
-        for name in names:
-            results.attempt(("checkpoint", name, "converted"), _prepare, Family(name, settings, results))
-    _release()
-
-    if {"kernels", "profile"} & set(sections):
-        kernels.ceilings(settings, results)
-    if "kernels" in sections:
-        kernels.kernels(settings, results)
-    if "attention" in sections:
-        attention.attention(settings, results)
-    _release()
-    for name in names:
-        if results.value("checkpoint", name, "converted", "gb"):
-            family = Family(name, settings, results)
-            for section in chosen:
-                section(family)
-            del family
-            _release()
+    if set(sections) & set(FAMILY_SECTIONS):
+        with baseline.started(settings) as worker:
+            names = dict.fromkeys(models.CASES[case].family for case in settings.cases)
+            families = [Family(name, settings, results, worker) for name in names]
+            jobs = warming.plan(settings, sections, results) if warm else []
+            with closing(warming.Warming(settings, sections, jobs, results)) as background:
+                families = _prepare(families, background)
+            _each(TIMED, sections, families)
+            _kernels(settings, sections, results)
+            _each(PROFILED, sections, families)
+            # Offloading reports the whole process's peak, so the other families have to be gone by then.
+            for family in sorted(families, key=lambda family: workflows.OFFLOAD_CASE in family.cases):
+                if "offload" in sections:
+                    workflows.offload(family)
+                family.drop_all()
+    else:
+        _kernels(settings, sections, results)
     if "convert" in sections:
         conversion.conversion(settings, results)
+
+
+def _prepare(families: list[Family], background: warming.Warming) -> list[Family]:
+    """Does beside the warming all that times nothing. Returns the families that have a checkpoint."""
+
+    def checkpoint(family: Family) -> Record:
+        family.prepare()
+        return {"gb": sum(file.stat().st_size for file in family.folder.iterdir()) / 1e9}
+
+    for family in reversed(families):  # Wan needs the most room on the disk, so it goes first
+        key = ("checkpoint", family.name, "converted")
+        if family.results.value(*key, "gb"):  # the run is resumed, perhaps without its files
+            del family.results.records[key]
+        family.results.attempt(key, checkpoint, family)
+    ready = [f for f in families if f.results.value("checkpoint", f.name, "converted", "gb")]
+    background.wait(leaving=FEW_JOBS)
+    if ready:
+        with suppress(Exception):  # the first row meets the same error, and records it
+            _ = ready[0].stock, ready[0].ours
+    background.wait()
+    return ready
+
+
+def _each(phase: dict[str, Callable[[Family], None]], sections: list[str], families: list[Family]) -> None:
+    for family in families:
+        for name, section in phase.items():
+            if name in sections:
+                section(family)
+        family.drop_stock()
+
+
+def _kernels(settings: Settings, sections: list[str], results: Results) -> None:
+    """These sections call the ops, which differ in a baseline. So its worker must not import them."""
+    if {"kernels", "profile"} & set(sections):
+        from . import kernels
+
+        kernels.ceilings(settings, results)
+        if "kernels" in sections:
+            kernels.kernels(settings, results)
+    if "attention" in sections:
+        from . import attention
+
+        attention.attention(settings, results)
+    release_memory()

@@ -1,18 +1,17 @@
 """The sections that time whole steps: beside the peers, and as a ladder of our own fusions."""
 
-from typing import Any
-
-from surgery.verify.sites import compare_paths
-
 from . import models, timing
 from .family import MIN_COSINE_SAME_WEIGHTS, Family
-from .peers import PEERS, Peers
+from .peers import PEERS, TORCHAO, TORCHAO_CUDNN, Peers
 from .results import Record, checked
+from .runner import Options
+from .settings import Settings
 
 GRAPH = {"cuda_graph": True}
 EXPANDED = GRAPH | {"weights": "expanded"}
-OURS: dict[str, dict[str, Any]] = {
+OURS: dict[str, Options] = {
     "default": {},
+    "no_replay": {"replay_launches": False},
     "graph": GRAPH,
     "fp8_graph": GRAPH | {"attention": "fp8"},
     "int8_graph": GRAPH | {"attention": "int8"},
@@ -24,10 +23,11 @@ OURS: dict[str, dict[str, Any]] = {
 }
 ROWS = (*PEERS, *OURS)
 SHORT_ROWS = ("graph", *(row for row in OURS if "expanded" in row))
+QUICK_CASE, QUICK_ROWS = "flux_512", ("default", "no_replay")
 
 SMALL_CASES = {"flux": "flux_512", "wan": "wan_1560"}
 LADDER_CASES = ("flux_512", "flux_2048", "wan_1560")
-LADDER: dict[str, dict[str, Any]] = {
+LADDER: dict[str, Options] = {
     "unfused": {"fuse": False},
     "+ norm and GELU fusion": {"share_quantization": False, "mlp_gelu": "0"},
     "+ shared quantization": {"mlp_gelu": "0"},
@@ -39,37 +39,58 @@ LADDER: dict[str, dict[str, Any]] = {
 SHORT_RUNGS = {
     "unfused, as a graph": GRAPH | {"fuse": False},
     "GEMM + GELU, as a graph": GRAPH,
-    "GEMM + GELU, launches not replayed": {"replay_launches": False},
+    "GEMM + GELU, launches not replayed": OURS["no_replay"],
 }
 
 
+def usual_rows(case: str) -> list[str]:
+    left_out = {"own_attention"}
+    if case != QUICK_CASE:
+        left_out.add("no_replay")
+    if models.CASES[case].tokens > models.LONG_TOKENS:
+        left_out.update(SHORT_ROWS)
+    return [row for row in ROWS if row not in left_out]
+
+
+def rows_of(settings: Settings, case: str) -> list[str]:
+    chosen = settings.rows or usual_rows(case)
+    return [row for row in ROWS if row in chosen and (settings.peers or row not in PEERS)]
+
+
+def rungs_of(case: str) -> dict[str, Options]:
+    if case not in LADDER_CASES:
+        return {}
+    return LADDER | (SHORT_RUNGS if models.CASES[case].tokens <= models.LONG_TOKENS else {})
+
+
 def steps(family: Family) -> None:
-    results, chosen = family.results, family.settings.rows
-    peers = Peers(family)
+    results, peers = family.results, Peers(family)
     for case in family.cases:
-        long = models.CASES[case].tokens > models.LONG_TOKENS
-        left_out = ("own_attention", *(SHORT_ROWS if long else ()))
-        rows = [row for row in ROWS if (row in chosen if chosen else row not in left_out)]
+        rows = rows_of(family.settings, case)
         for row in rows:
             if row in PEERS:
                 results.attempt(("steps", case, row), peers.measure, case, row)
             else:
                 results.attempt(("steps", case, row), family.measure, case, OURS[row])
+            peers.calls.pop((case, "bf16_compiled"), None)  # its graph holds memory
         # The chip warms up over a run. Timed before and after our rows, the faster figure counts.
-        if results.value("steps", case, "torchao_fp8") and set(rows) & set(OURS):
-            results.attempt(("steps", case, "torchao_fp8_again"), peers.measure, case, "torchao_fp8")
+        for peer in (TORCHAO, TORCHAO_CUDNN):
+            if (case, peer) in peers.calls and results.value("steps", case, peer) and set(rows) & set(OURS):
+                results.attempt(("steps", case, f"{peer}_again"), peers.measure, case, peer)
         peers.calls.clear()
 
 
 def agreement(family: Family) -> None:
     """Fused against unfused at this depth and width, on the family's smallest case."""
     for mode in ("fp8", "nvfp4", "bf16"):
-        family.results.attempt(("agreement", family.name, mode), _agreement, family, mode)
+        family.results.attempt(("agreement", family.name, mode), fused_against_unfused, family, mode)
 
 
-def _agreement(family: Family, mode: str) -> Record:
-    inputs = family.inputs(SMALL_CASES[family.name])
-    found = compare_paths(family.using(activations=mode), inputs)
+def fused_against_unfused(family: Family, mode: str) -> Record:
+    from surgery.verify.sites import compare_paths  # slow to import, and most runs do without it
+
+    inputs = family.ours.inputs(SMALL_CASES[family.name])
+    found = compare_paths(family.ours.using({"activations": mode}), inputs)
     record = {
         "cosine": found.cosine,
         "sites": len(found.sites),
@@ -87,18 +108,18 @@ def _agreement(family: Family, mode: str) -> Record:
 
 
 def ladder(family: Family) -> None:
-    cases = [case for case in family.cases if case in LADDER_CASES]
-    for case in cases:
-        for rung, options in (
-            LADDER | (SHORT_RUNGS if models.CASES[case].tokens <= models.LONG_TOKENS else {})
-        ).items():
+    for case in family.cases:
+        for rung, options in rungs_of(case).items():
             family.results.attempt(("ladder", case, rung), family.measure, case, options)
-    for case in cases:  # afterwards, since launches are slower once the profiler has attached
-        for rung, options in LADDER.items():
+
+
+def launches(family: Family) -> None:
+    for case in family.cases:
+        for rung, options in LADDER.items() if case in LADDER_CASES else ():
             family.results.attempt(("launches", case, rung), _launches, family, case, options)
 
 
-def _launches(family: Family, case: str, options: dict[str, Any]) -> Record:
+def _launches(family: Family, case: str, options: Options) -> Record:
     """The kernels and copies that the GPU runs in a step. A graph runs the same ones from one launch."""
     kernels = timing.trace(family.settled(case, options | {"cuda_graph": False}), family.device)
     return {"launches": sum(count for count, _ in kernels.values())}

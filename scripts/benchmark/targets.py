@@ -1,12 +1,17 @@
 """The figures that the project holds itself to on an H200, judged against one run."""
 
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .results import Results
+from .models import CASES
+from .peers import PEERS
+from .results import Key, Record, Results
+from .turns import MAX_AGAINST_BASELINE
 
 COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+COMPARED_SECTIONS = ("steps", "ladder", "lora", "offload")
 EIGHT_BIT = ("fp8_graph", "int8_graph")
 EIGHT_BIT_EXPANDED = ("fp8_expanded_graph", "int8_expanded_graph")
 
@@ -34,6 +39,27 @@ def ratio(a: float | None, b: float | None) -> float | None:
     return None if a is None or b is None else a / b
 
 
+def beside_baseline(results: Results) -> dict[Key, Record]:
+    """The rows that took turns with a baseline, and with them those of ours that failed."""
+    rows = {
+        key: record
+        for key, record in results.records.items()
+        if key[0] in COMPARED_SECTIONS and key[2].removesuffix("_again") not in PEERS
+    }
+    if not any(record.keys() & {"against_baseline", "baseline_error"} for record in rows.values()):
+        return {}
+    failed = results.failures()
+    return {key: record for key, record in rows.items() if "against_baseline" in record or key in failed}
+
+
+def _no_row_is_slower(results: Results) -> Target:
+    """A row that failed, in either tree, counts as infinitely slow."""
+    failed, rows = results.failures(), beside_baseline(results)
+    ratios = [math.inf if key in failed else record["against_baseline"] for key, record in rows.items()]
+    name = f"no row more than {MAX_AGAINST_BASELINE - 1:.0%} slower than the baseline: worst of {len(rows)}"
+    return Target(name, max(ratios, default=None), "<=", MAX_AGAINST_BASELINE)
+
+
 def targets(results: Results) -> Iterator[Target]:
     value = results.value
 
@@ -41,8 +67,12 @@ def targets(results: Results) -> Iterator[Target]:
         found = ratio(step_ms(results, case, [peer]), step_ms(results, case, rows))
         return Target(f"{case}: {label} / {peer}", found, ">=" if bound > 1 else ">", bound)
 
-    for case, bound in (("flux_2048", 1.10), ("flux_1024", 1.10), ("wan_32760", 1.05)):
+    yield _no_row_is_slower(results)
+    for case, bound in (("flux_2048", 1.10), ("flux_1024", 1.10), ("flux_512", 1.10), ("wan_32760", 1.05)):
         yield speedup(case, "default", ["default"], "torchao_fp8", bound)
+    yield Target("flux_512: launches not replayed, ms", step_ms(results, "flux_512", ["no_replay"]), "<=", 45)
+    for case in CASES:
+        yield speedup(case, "8-bit + graph", EIGHT_BIT, "torchao_cudnn", 1.0)
     yield speedup("flux_2048", "8-bit + graph", EIGHT_BIT, "bf16_compiled", 1.69)
     for case in ("flux_1024", "wan_32760"):
         yield speedup(case, "8-bit + graph", EIGHT_BIT, "torchao_fp8", 1.30)

@@ -1,4 +1,4 @@
-"""Timers, a launch counter, and the two measures of agreement."""
+"""Timers for kernels, a launch counter, and the two measures of agreement. turns.py times steps."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ TIMED_SECONDS = 0.5
 
 
 def _back_to_back(call: Callable[[], Any], count: int, device: torch.device) -> tuple[list[float], Any]:
-    """The seconds that each call takes when the host may run ahead, as in a denoising loop."""
+    """The seconds that each call takes when the host may run ahead, as it does within a step."""
     if device.type != "cuda":
         start = time.perf_counter()
         output = [call() for _ in range(count)][-1]
@@ -49,16 +49,6 @@ def time_calls(
         times = times[heat:]
     median = statistics.median(times)
     return {"ms": 1e3 * median, "spread": (max(times) - min(times)) / median, "repeats": len(times)}, output
-
-
-def host_ms(call: Callable[[], Any], device: torch.device) -> float:
-    """How long one call keeps the host. A step that fills the launch queue also waits for the GPU."""
-    synchronize(device)
-    start = time.perf_counter()
-    call()
-    seconds = time.perf_counter() - start
-    synchronize(device)
-    return 1e3 * seconds
 
 
 def synchronize(device: torch.device) -> None:
