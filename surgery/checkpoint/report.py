@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from surgery.checkpoint.descriptors import Plan
 from surgery.checkpoint.findings import Finding
-from surgery.checkpoint.format.config import Origin
+from surgery.checkpoint.format.records import Origin
+from surgery.checkpoint.model.version1 import site_change
 from surgery.checkpoint.source.layout import Layout
 
 
@@ -40,11 +41,26 @@ class Summary:
     """One transformer. A source with faults has no plan."""
 
     name: str  # its folder in a pipeline; empty for a bare transformer
-    family: str
+    model_class: str
+    family: str | None  # None if the class has no recipe
     layout: Layout
     plan: Plan | None = None
     sizes: dict[str, int] | None = None
     origin: Origin | None = None  # of a re-packed transformer
+
+    @property
+    def level(self) -> Literal["fused", "generic"]:
+        return "fused" if self.family else "generic"
+
+    def to_dict(self, with_plan: bool) -> dict[str, Any]:
+        entries: dict[str, Any] = asdict(self) | {"level": self.level}
+        if not with_plan:
+            del entries["plan"]
+        elif self.plan:
+            for site in entries["plan"]["sites"]:  # a key of release 0.1.0, which `branch` has replaced
+                change = site_change(self.family, site["block"], site["role"])
+                site["producer"]["gate"] = change.preceding_gate
+        return entries
 
 
 @dataclass(frozen=True)
@@ -58,10 +74,6 @@ class Report:
         return not any(finding.severity == "fault" for finding in self.findings)
 
     def to_dict(self, plans: bool = True) -> dict[str, Any]:
-        transformers = [asdict(summary) for summary in self.transformers]
-        if not plans:
-            transformers = [
-                {key: value for key, value in entry.items() if key != "plan"} for entry in transformers
-            ]
+        transformers = [summary.to_dict(plans) for summary in self.transformers]
         findings = [asdict(finding) for finding in self.findings]
         return {"ok": self.ok, "path": str(self.path), "findings": findings, "transformers": transformers}

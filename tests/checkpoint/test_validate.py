@@ -135,7 +135,7 @@ def test_edited_tensors_fail_at_load(converted, edit, words):
         (lambda g: g["sites"][0].update(reason="because"), "descriptors were edited"),
         (lambda g: g["sites"].pop(), "has no descriptor"),
         (lambda g: g["layers"][0].update(quantize_input=False), "needs unquantized input"),
-        (lambda g: g["layers"][0].update(calibrated=False), "has no input scale"),
+        (lambda g: g["layers"][0].update(calibrated=False), "Its scale should be None"),
         (lambda g: g["layers"][0].update(uniform=False), "uniform"),
         (lambda g: g["layers"][0].update(format="fp8"), "Expected U8"),
         (lambda g: g["layers"][0]["segments"].reverse(), "cannot be made of"),
@@ -184,6 +184,6 @@ def test_swapped_experts_fail_at_load(converted):
 def test_a_newer_format_names_the_version_to_install(converted):
     config = load_config(converted())["quantization_config"]
     with pytest.raises(CheckpointError, match=r"Install dit-surgery 3\.1\.0 or later"):
-        read_plan(config | {"format_version": 2, "min_reader": "3.1.0", "novelty": True})
+        read_plan(config | {"format_version": 3, "min_reader": "3.1.0", "novelty": True})
     with pytest.raises(CheckpointError, match="format version is 99"):
         read_plan(config | {"format_version": 99})
