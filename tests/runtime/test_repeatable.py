@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from scripts.benchmark import models
-from scripts.benchmark.family import Family, Settings, step
+from scripts.benchmark.family import Family
 from scripts.benchmark.results import Results
+from scripts.benchmark.runner import step
+from scripts.benchmark.settings import Settings
 
 
 @pytest.mark.gpu
@@ -14,10 +16,10 @@ def test_a_step_repeats_bit_for_bit(case, tmp_path):
     settings = Settings(torch.device("cuda"), tmp_path, (case,), blocks=1)
     family = Family(models.CASES[case].family, settings, Results())
     family.prepare()
-    inputs = family.inputs(case)
+    inputs = family.ours.inputs(case)
     with torch.no_grad():
         for attention in ("bf16", "int8", "fp8"):
-            model = family.using(attention=attention, attention_min_tokens=0, gemm="fixed")
+            model = family.ours.using({"attention": attention, "attention_min_tokens": 0, "gemm": "fixed"})
             first = step(model, inputs)  # the later ones are replayed
             assert first.isfinite().all()
             assert all(torch.equal(step(model, inputs), first) for _ in range(50))
