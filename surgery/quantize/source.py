@@ -15,6 +15,7 @@ from surgery.checkpoint.findings import Findings, printable
 from surgery.checkpoint.model.from_class import find_class
 from surgery.checkpoint.report import Report
 from surgery.errors import CheckpointError, SurgeryError
+from surgery.families import component_dtypes
 from surgery.quantize.calibration import require_modelopt
 from surgery.quantize.pipeline import check_output, quantize_pipeline
 
@@ -96,15 +97,9 @@ def _pipeline_class(checkpoint: Checkpoint) -> Any:
     return found
 
 
-def _component_dtypes(index: dict[str, Any], default: torch.dtype) -> dict[str, torch.dtype]:
-    return {"default": default} | (
-        {"vae": torch.float32} if "AutoencoderKLWan" in index.get("vae", ()) else {}
-    )
-
-
 def _load(pipeline_class: Any, checkpoint: Checkpoint) -> Any:
     index = checkpoint.index or {}
-    dtypes = _component_dtypes(index, torch.bfloat16)  # each component is saved as it is loaded
+    dtypes = component_dtypes(index, torch.bfloat16)  # each component is saved as it is loaded
     absent = {key: None for key, entry in index.items() if entry == [None, None]}
     try:
         pipe = pipeline_class.from_pretrained(checkpoint.path, dtype=dtypes, use_safetensors=True, **absent)

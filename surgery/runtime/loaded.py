@@ -19,7 +19,7 @@ class Loaded:
 
     plan: Plan
     options: Options
-    block_classes: dict[str, type]
+    block_classes: dict[str, type]  # the stock ones
 
 
 def is_loaded(model: Any) -> bool:

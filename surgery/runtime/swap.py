@@ -38,6 +38,7 @@ def swap_modules(model: Any, plan: Plan, options: Options, kept_in_fp32: Sequenc
             "Load it with the class and the settings in its config.json."
         )
 
+    block_classes = {name: type(find(model, name)) for name in plan.blocks}
     modulating = {name for site in plan.sites if site.producer.kind == "silu" for name in site.consumers}
     for layer in plan.layers:
         fp32 = family is None and not set(kept_in_fp32).isdisjoint(layer.name.split("."))
@@ -55,7 +56,7 @@ def swap_modules(model: Any, plan: Plan, options: Options, kept_in_fp32: Sequenc
             and not isinstance(child, nn.ModuleList | nn.Sequential | nn.ModuleDict)
         ):
             adopt(child, LeavesToPinnedMemory)
-    model._surgery = Loaded(plan, options, {name: type(find(model, name)) for name in plan.blocks})
+    model._surgery = Loaded(plan, options, block_classes)
     model.fuse_lora = refuse_merging  # before PEFT rescales or merges any layer
 
 

@@ -4,9 +4,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import surgery
 from scripts.benchmark import models, synthetic
+from surgery.engine import precision
 from surgery.ops.activation import activation
-from surgery.ops.operand import DENSE
-from surgery.runtime import state
+from surgery.ops.records import DENSE
 from tests.runtime.models import (
     FLUX,
     ON_GPU,
@@ -70,11 +70,11 @@ def test_blocks_share_their_compiled_code(tmp_path):
 def test_the_self_test_sees_real_tensors_while_a_step_is_traced(export, monkeypatch):
     model, sums = load(export(FLUX)), []
 
-    def prepare(*arguments):
+    def resolve(*arguments):
         sums.append(activation(torch.ones(1, 2, 16), DENSE).dense.sum().item())
         return "bf16"
 
-    monkeypatch.setattr(state, "prepare", prepare)
+    monkeypatch.setattr(precision, "resolve", resolve)
     model.compile_repeated_blocks(fullgraph=True, backend="eager")
     run(model, inputs_of(export(FLUX)))
     assert set(sums) == {32}

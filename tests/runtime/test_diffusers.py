@@ -128,7 +128,11 @@ def test_step_caches(export, name, cache):
     cached = generate(ours, num_inference_steps=5)
     assert_same(cached, generate(stock, num_inference_steps=5))
     assert error(cached, exact) > 1e-3
-    assert surgery.explain(ours) == report  # still fused
+    hooked = surgery.explain(ours)
+    assert (
+        hooked.split("\n\n")[0] == report.split("\n\n")[0] and "packed linears" not in hooked
+    )  # still fused
+    assert ("the module is hooked" in hooked) == (cache != "first block")
     ours.transformer.disable_cache()
     assert torch.equal(generate(ours, num_inference_steps=5), exact)
 
@@ -303,18 +307,18 @@ def test_blocks_leave_their_inputs_alone(twins):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("batch", [1, 2])
 def test_single_stream_blocks_do_not_concatenate_again(mode, batch):
-    from surgery.runtime.flux import _join
+    from surgery.families.flux import joined
 
     with mode():
         whole = torch.randn(batch, 10, 16)
-        assert _join(whole[:, :4], whole[:, 4:]).data_ptr() == whole.data_ptr()
+        assert joined(whole[:, :4], whole[:, 4:]).data_ptr() == whole.data_ptr()
         for parts in (
             (whole[:, :4], whole[:, 4:]),
             (whole[:, :4], whole[:, 5:]),
             (whole[:, 4:], whole[:, :4]),
         ):
-            assert torch.equal(_join(*parts), torch.cat(parts, 1))
-        assert torch.equal(_join(whole[:, :4], (whole + 1)[:, 4:])[:, 4:], whole[:, 4:] + 1)
+            assert torch.equal(joined(*parts), torch.cat(parts, 1))
+        assert torch.equal(joined(whole[:, :4], (whole + 1)[:, 4:])[:, 4:], whole[:, 4:] + 1)
 
 
 @pytest.mark.parametrize("source", ["input", "lora"])

@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 
 import surgery
 from surgery.checkpoint.convert import convert
+from surgery.engine.precision import resolve
 from surgery.options import DISABLE_FUSION, FUSED_MLP_GELU, Options
-from surgery.runtime import state
+from surgery.runtime.loaded import loaded
 from tests.conftest import ROOT
 from tests.runtime.models import FLUX, WAN, error, generate, inputs_of, load, run
 
@@ -60,7 +61,7 @@ def test_options_reach_every_transformer_of_a_pipeline(export, name):
     found = [part for key, part in pipe.components.items() if key.startswith("transformer")]
     assert len(found) == 1 + ("wan" in name)
     for model in found:
-        assert state.runtime_of(model).options == Options(**options)
+        assert loaded(model).options == Options(**options)
         assert model.dtype == torch.float16
 
 
@@ -168,12 +169,12 @@ def test_auto_follows_the_gpu(monkeypatch, capability, expected):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *args, answer=answer: answer)
     gpu = torch.device("cuda")
-    assert state.resolve(gpu, torch.bfloat16, "auto") == expected
+    assert resolve(gpu, torch.bfloat16, "auto") == expected
     with pytest.raises(ValueError, match="float32 is for the CPU"):
-        state.resolve(gpu, torch.float32, "auto")
+        resolve(gpu, torch.float32, "auto")
     if expected == "bf16":
         with pytest.raises(ValueError, match="no FP8"):
-            state.resolve(gpu, torch.bfloat16, "fp8")
+            resolve(gpu, torch.bfloat16, "fp8")
 
 
 @pytest.mark.parametrize("name", DISABLE_FUSION)
@@ -193,7 +194,7 @@ def test_mlp_gelu_from_the_environment(converted, monkeypatch, name):
     monkeypatch.setenv(name, "2")
     with pytest.raises(ValueError, match=name):
         load(converted)
-    assert state.runtime_of(load(converted, mlp_gelu="SINGLE")).options.mlp_gelu == "single"
+    assert loaded(load(converted, mlp_gelu="SINGLE")).options.mlp_gelu == "single"
 
 
 def test_our_environment_names_win(monkeypatch):

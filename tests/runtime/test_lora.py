@@ -39,8 +39,11 @@ def test_a_small_lora_moves_the_output_as_in_the_stock_model(twins):
 
 def test_lora_stays_on_the_fast_path(twins, monkeypatch):
     pipeline(twins.ours).load_lora_weights(lora_for(twins.stock))
-    monkeypatch.setattr(LoraLinear, "forward", lambda *args, **kwargs: pytest.fail("PEFT's forward ran"))
+    wrappers = [module for module in twins.ours.modules() if isinstance(module, LoraLinear)]
+    monkeypatch.setattr(LoraLinear, "_check_forward_args", lambda *_, **__: pytest.fail("PEFT's forward ran"))
     run(twins.ours, twins.inputs)
+    with pytest.raises(pytest.fail.Exception):
+        wrappers[0](torch.zeros(1, wrappers[0].in_features))
     assert "+ LoRA" in surgery.explain(twins.ours)
 
 

@@ -161,8 +161,9 @@ def test_from_pretrained_then_to_the_gpu(export, tmp_path):
 
 @pytest.mark.gpu
 def test_a_failed_self_test_stops_the_load(export, monkeypatch):
-    from surgery.ops import selftest
     from surgery.runtime.state import prepare
+
+    from surgery.ops import selftest
 
     def fail(*args):
         raise surgery.KernelError("planted")

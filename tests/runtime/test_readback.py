@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 import surgery
 from surgery import formats
 from surgery.ops.activation import activation
+from surgery.ops.records import Store
 from surgery.ops.store import dequantize
 from tests.runtime.models import assert_same, cosine, error, inputs_of, load, recorded, run, stock_twin
 
@@ -54,17 +55,22 @@ def test_probes(export, name, component):
     packed = getattr(linear, "merged", linear)
 
     decoded = linear.decode()
-    if packed.layer.smoothing:
+    if packed.weights.smoothing:
         decoded = decoded / formats.from_bits(packed.smoothing_bits)
-    if packed.layer.rank:
+    if packed.weights.rank:
         decoded = decoded - packed.low_rank_up.float() @ packed.low_rank_down.float()
     assert ((decoded - weight).abs() <= weight.abs() / 128 + 1e-6).float().mean() >= 0.995
 
-    store = packed.input_store("nvfp4")
+    form, factor = packed.weights.input_format("nvfp4")
     # SVDQuant smooths before the point at which the probe was taken; AWQ, after it.
-    ours = dequantize(activation(x, store) if packed.layer.rank else packed.quantize(x), store, x.shape[-1])
+    smoothing = None if packed.weights.rank else packed.smoothing_bits
+    ours = dequantize(
+        activation(x, Store(form, packed.input_scale_bits, factor), smoothing=smoothing), x.shape[-1]
+    )
     equal = (ours - quantized).abs() <= quantized.abs() / 128
-    if packed.layer.format == "fp8":  # there ModelOpt multiplies by a reciprocal, which breaks ties otherwise
+    if (
+        packed.weights.format == "fp8"
+    ):  # there ModelOpt multiplies by a reciprocal, which breaks ties otherwise
         equal |= ((ours + quantized) / 2 - x).abs() <= x.abs() / 256
     assert equal.float().mean() >= 0.995
 

@@ -7,10 +7,10 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from surgery.runtime.sites import FusedBlock
 
 import surgery
 from surgery.runtime import replay
-from surgery.runtime.sites import FusedBlock
 from tests.runtime.models import inputs_of, load, lora_for, pipeline, run, stock_twin
 
 

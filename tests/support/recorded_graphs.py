@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from surgery.runtime import graphs
+from surgery.engine import graphs
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -49,6 +49,6 @@ def recorded_graphs():
     )
     with (
         mock.patch.multiple(torch.cuda, **stand_ins),
-        mock.patch.object(graphs, "_can_capture", lambda _: True),
+        mock.patch.object(graphs, "can_capture", lambda _: True),
     ):
         yield
