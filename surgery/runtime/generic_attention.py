@@ -19,7 +19,7 @@ from surgery.ops.attention import attention, backend
 from surgery.ops.attention.problem import Problem
 from surgery.ops.records import DENSE, Store
 from surgery.runtime import attention_override
-from surgery.runtime.adopt import stock_forward
+from surgery.runtime.adopt import Adopted
 
 
 def is_attention(module: Any) -> bool:
@@ -50,12 +50,14 @@ class GenericAttention:
         kinds, calls = self.kinds(module), []
         if not torch.compiler.is_compiling():
             self.last_calls = calls
+        # Not through the stock class: torch.compile cannot look into one that is marked `allow_in_graph`.
+        stock_forward = super(Adopted, module).forward
         if not kinds:
-            return stock_forward(module, args, kwargs)
+            return stock_forward(*args, **kwargs)
         with _Intercepting(
             kinds, self.precision.attention_min_tokens, torch_private.parameters(module), calls
         ):
-            return stock_forward(module, args, kwargs)
+            return stock_forward(*args, **kwargs)
 
 
 class _Intercepting(TorchFunctionMode):
@@ -65,6 +67,8 @@ class _Intercepting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.unflatten:  # torch 2.11 cannot compile this method when a mode calls it
+            func = torch.unflatten
         out = self._attend(*args, **kwargs) if func is torch_private.own_attention else None
         return func(*args, **kwargs) if out is None else out
 
@@ -90,11 +94,11 @@ class _Intercepting(TorchFunctionMode):
         return None
 
     def _run(self, kind: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        batch, heads, _, head_dim = query.shape
+        _, heads, _, head_dim = query.shape
         q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
         scales = lengths = None
         if mask is not None:
-            k, v, lengths = kept_keys_first(mask[:, 0, 0].expand(batch, k.shape[1]), k, v)
+            k, v, lengths = kept_keys_first(_in_full(mask, query, key)[:, 0, 0], k, v)
         if kind == "fp8":
             scales = self.tensors["qkv_scale_bits"]
             q, k = (
@@ -105,6 +109,11 @@ class _Intercepting(TorchFunctionMode):
             )
         y = attention(Problem(q, k, v, head_dim, kind, None, scales, lengths), DENSE).values
         return y.unflatten(2, (heads, head_dim)).transpose(1, 2)
+
+
+def _in_full(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """A view `[B, H, queries, keys]`, as PyTorch broadcasts it."""
+    return mask.expand(*q.shape[:3], k.shape[2])
 
 
 def _beyond_our_kernels(
@@ -132,7 +141,6 @@ def _beyond_our_kernels(
         return ""
     if mask.dtype != torch.bool:
         return "an additive mask"
-    same_for_all = mask.ndim == 4 and all(
-        [mask.shape[axis] == 1 or mask.stride(axis) == 0 for axis in (1, 2)]
-    )
+    mask = _in_full(mask, q, k)
+    same_for_all = all([mask.shape[axis] == 1 or mask.stride(axis) == 0 for axis in (1, 2)])
     return "" if same_for_all else "a mask that differs among queries or heads"

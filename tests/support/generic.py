@@ -6,11 +6,13 @@
     expected = outputs(stock_twin(folder), call)
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import diffusers
 import torch
+from safetensors.torch import save_file
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support.readback import decoded_model
@@ -260,6 +262,24 @@ def inputs(name, device="cpu", dtype=torch.float32, seed=0):
 def stock_twin(folder):
     """The stock class in FP32, with an export's decoded weights. It does not round activations."""
     return decoded_model(folder)
+
+
+def export_as_fp8(model, folder, layers, row_scales=()):
+    """Writes `model` with these linears in FP8, which takes any shape, and rounds its own weights alike."""
+    tensors = {key: tensor.contiguous().clone() for key, tensor in model.state_dict().items()}
+    for name in layers:
+        weight = model.get_submodule(name).weight
+        scale = (weight.abs().amax(1, keepdim=True) if name in row_scales else weight.abs().max()) / 448
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        weight.copy_(codes.float() * scale)
+        tensors |= {f"{name}.weight": codes, f"{name}.weight_scale": scale}
+        tensors[f"{name}.input_scale"] = torch.tensor(16 / 448)
+    folder.mkdir()
+    save_file(tensors, folder / "diffusion_pytorch_model.safetensors")
+    config = json.loads(model.to_json_string())
+    config.pop("quantization_config", None)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 @torch.no_grad()
