@@ -115,17 +115,18 @@ DEVICE void issue_values(u32 (&o)[68], const u32 (&p)[32], u32 v) {
 DEVICE void finish(const Params& p, const Work& work, const float (&total)[66], u32 row) {
   const Writer writer(p.store);
   const float v_scale = INT8 ? 1.0f : *p.v_scale;
+  const bool has_keys = work.has_keys(p);
   UNROLL for (int run = 0; run < 2; ++run) {
     const u32 channel = 64 * run + threadIdx.x % 4 * 16;
     float scale[16];
     if constexpr (INT8) load_values(scale, p.v_scale + work.plane * 128 + channel);
     UNROLL for (int h = 0; h < 2; ++h) {
       const u32 query = work.first_query + row + 8 * h;
-      const float gain = work.has_keys(p) ? __fdividef(v_scale, total[64 + h]) : 0;
+      const float gain = __fdividef(v_scale, total[64 + h]);
       float v[16];
       UNROLL for (int i = 0; i < 16; ++i) v[i] = total[32 * run + i / 2 * 4 + 2 * h + i % 2] * gain * (INT8 ? scale[i] : 1);
       if (query < u32(p.queries))
-        writer.write(work.batch * u32(p.queries) + query, work.head * 128 + channel, Packed<16>::from(v));
+        writer.write(work.batch * u32(p.queries) + query, work.head * 128 + channel, has_keys ? Packed<16>::from(v) : Packed<16>{});
     }
   }
 }

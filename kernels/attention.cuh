@@ -46,6 +46,7 @@ struct Work {
   }
 
   // With KEY_LENGTHS a sample sees only its first keys. One that has none visits the first, and stores zeros.
+  // That key may hold a NaN, so the zeros cannot come from a multiplication.
   template <typename Params>
   DEVICE u32 keys(const Params& p) const {
     return KEY_LENGTHS && exists ? min(max(p.key_lengths[batch], 1), int(p.keys)) : u32(p.keys);

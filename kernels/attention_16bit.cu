@@ -138,9 +138,10 @@ DEVICE void transpose(u32 (&a)[4]) {
 // Normalizes and stores a thread's two rows, `row` and eight further, as runs of 16 channels.
 DEVICE void finish(const Params& p, const Work& work, const u32 (&o)[64], const float (&sum)[2], u32 row) {
   const Writer writer(p.store);
+  const bool has_keys = work.has_keys(p);
   UNROLL for (int h = 0; h < 2; ++h) {
     const u32 query = work.first_query + row + 8 * h;
-    const float gain = __fdividef(work.has_keys(p), lane_sum<4>(sum[h]));
+    const float gain = __fdividef(1, lane_sum<4>(sum[h]));
     UNROLL for (int run = 0; run < 2; ++run) {
       Packed<16> out;
       UNROLL for (int half = 0; half < 2; ++half) {
@@ -150,7 +151,7 @@ DEVICE void finish(const Params& p, const Work& work, const u32 (&o)[64], const 
           pairs[j] = pack(__uint_as_float(two[0]) * gain, __uint_as_float(two[1]) * gain);
         }
         transpose(pairs);
-        UNROLL for (int j = 0; j < 4; ++j) out.pair[4 * half + j] = pairs[j];
+        UNROLL for (int j = 0; j < 4; ++j) out.pair[4 * half + j] = has_keys ? pairs[j] : 0;
       }
       if (query < u32(p.queries))
         writer.write(work.batch * u32(p.queries) + query, work.head * 128 + 64 * run + threadIdx.x % 4 * 16, out);

@@ -149,8 +149,8 @@ def attend(
     acc, _, total = _accumulate(state, codes, q_step, k, v, k_steps, last, keys, D, True)
 
     acc /= total[:, None]
-    if LENGTHS:
-        acc = tl.where(tl.load(lengths + tl.program_id(2)) > 0, acc, 0.0)
     if v.dtype.element_ty.is_fp8():
         acc *= tl.load(v_steps + _plane() * D + tl.arange(0, D))[None, :]
+    if LENGTHS:
+        acc = tl.where(tl.load(lengths + tl.program_id(2)) > 0, acc, 0.0)
     tl.store(_rows(out, out_batch, out_token, out_head, tokens, D), acc.to(out.dtype.element_ty), inside)
