@@ -204,7 +204,8 @@ class Recorder(TorchDispatchMode):
         outputs = [leaf for leaf in tree_leaves(result) if leaf is not None]
         written = torch_private.written_arguments(function, args, kwargs) if is_operator else []
         device = self.inputs[0].tensor.device
-        if not all(_is_plain(tensor) and tensor.device == device for tensor in (*outputs, *written)):
+        stays = all(_is_plain(tensor) and tensor.device == device for tensor in (*outputs, *written))
+        if not stays or (is_operator and _size_depends_on_values(function, args)):
             self.sound = False
         elif written or not outputs:
             self.sound &= all(self._region_of(tensor) in self.made for tensor in written)
@@ -293,6 +294,13 @@ class Recorder(TorchDispatchMode):
 
 def _is_plain(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and value.numel() > 0 and not value.is_meta
+
+
+def _size_depends_on_values(operator: Any, args: tuple) -> bool:
+    """As for `nonzero`. Such a size is a value read on the host."""
+    if operator is torch.ops.aten.index.Tensor:  # which has the tag whatever its indices are
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return torch.Tag.dynamic_output_shape in operator.tags
 
 
 def _arrange(regions: list[_Region]) -> tuple[list[tuple[int, int]], int]:
