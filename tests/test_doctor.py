@@ -47,6 +47,6 @@ def test_self_tests_every_mode_of_this_gpu(monkeypatch, capsys):
     def fail(*arguments):
         raise KernelError("planted")
 
-    monkeypatch.setattr(selftest, "run", fail)
+    monkeypatch.setattr(selftest, "layers", fail)
     assert doctor.run([]) == 1
     assert "FAILED. planted" in capsys.readouterr().out

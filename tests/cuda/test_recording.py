@@ -1,8 +1,6 @@
-"""The tape's own logic, on the CPU. A stand-in for the driver runs a "kernel" that adds two arrays."""
+"""A recording's own logic. A stand-in for the driver runs a "kernel" that adds two arrays on the CPU."""
 
 import ctypes
-import struct
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,11 +8,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surgery.ops import launch, tape
-from surgery.ops.jit import Kernel
+from surgery.cuda import recording
+from surgery.cuda.nvrtc import Kernel
+from surgery.cuda.parameters import FLOAT, INTEGER, POINTER, structure
+from surgery.errors import KernelError
+from tests.cuda.stand_in import DEVICE
 
-LAYOUT = "q3Pf4x"
-SIZE = struct.calcsize(LAYOUT)
+Sum = structure("Sum", count=INTEGER, a=POINTER, b=POINTER, out=POINTER, gain=FLOAT)
+TwoSums = structure("TwoSums", prefetch=Sum, **Sum.members)
+EXPANSION, CARRIER = recording.Prefetch.EXPANSION, recording.Prefetch.CARRIER
 
 
 def floats_at(address, count):
@@ -22,50 +24,35 @@ def floats_at(address, count):
 
 
 @pytest.fixture
-def add(monkeypatch):
-    driver = pytest.importorskip("cuda.bindings.driver")
+def add(stand_in):
+    def run(p):
+        if p.count:
+            floats_at(p.out, p.count)[:] = floats_at(p.a, p.count) + p.gain * floats_at(p.b, p.count)
 
-    def run(config, handle, pointer, extra):
-        """The handle is the number of sums. A host's guest goes first, to overwrite what it must not."""
-        add.launches += 1
-        raw = ctypes.string_at(ctypes.c_uint64.from_address(pointer).value, handle * SIZE)
-        for count, a, b, out, gain in struct.iter_unpack(LAYOUT, raw):
-            if count:
-                floats_at(out, count)[:] = floats_at(a, count) + gain * floats_at(b, count)
-        return (0,)
+    def carrier(address):
+        """What it has taken over goes first, so as to overwrite whatever it must not."""
+        p = TwoSums.from_address(address)
+        run(p.prefetch)
+        run(p)
 
-    names = "DeviceGet DevicePrimaryCtxRetain CtxPushCurrent CtxPopCurrent CtxGetCurrent ModuleLoadData"
-    for (
-        name
-    ) in f"{names} ModuleGetFunction FuncSetAttribute OccupancyMaxActiveBlocksPerMultiprocessor".split():
-        monkeypatch.setattr(driver, f"cu{name}", lambda *arguments: (0, 1))
-    monkeypatch.setattr(driver, "cuLaunchKernelEx", run)
-    monkeypatch.setattr(launch, "architecture", lambda device: "sm_80")
-    monkeypatch.setattr(Kernel, "cubin", lambda kernel, arch: b"")
-    monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=1)
-    )
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    functions = {
-        role: launch.Function(Kernel("", "add", threads=1, layout=room + LAYOUT, role=role), 0)
-        for role, room in ((None, ""), ("guest", ""), ("host", f"{SIZE}x"))
-    }
-    functions["host"].handle = 2
+    stand_in.kernels = {"add": lambda address: run(Sum.from_address(address)), "carrier": carrier}
+    kernels = {part: Kernel("", "add", Sum, threads=1, prefetch=part) for part in (None, EXPANSION)}
+    kernels[CARRIER] = Kernel("", "carrier", TwoSums, threads=1, prefetch=CARRIER)
 
-    def add(a, b, role=None):
-        out = a.new_empty(a.shape)
-        functions[role](1, 1, len(a), a.data_ptr(), b.data_ptr(), out.data_ptr(), 2.0)
+    def add(a, b, part=None):
+        out, function = a.new_empty(a.shape), kernels[part].on(DEVICE)
+        function((1, 1, 1), count=len(a), a=a.data_ptr(), b=b.data_ptr(), out=out.data_ptr(), gain=2.0)
         return out
 
-    add.launches = 0
+    torch.manual_seed(0)
     return add
 
 
-def replay(recorded, *inputs):
-    return recorded(inputs, [x.untyped_storage().data_ptr() for x in inputs])
+def replay(recorded, *inputs, poisoned=False):
+    return recorded(inputs, [x.untyped_storage().data_ptr() for x in inputs], poisoned)
 
 
-def test_launches_operators_and_live_calls_follow_new_inputs(add):
+def test_launches_operators_and_calls_follow_new_inputs(add):
     weight, calls = torch.randn(40), []
 
     def doubled(x):
@@ -75,12 +62,12 @@ def test_launches_operators_and_live_calls_follow_new_inputs(add):
     def function(x):
         first = add(x[:20], weight[20:])
         second = add(add(first, x[20:]), first)
-        third = tape.live(doubled, second).view(torch.int32).view(torch.float32).sin()
+        third = recording.call_on_replay(doubled, second).view(torch.int32).view(torch.float32).sin()
         third[:5].mul_(weight[:5])
         return add(third, first)[3:], {"input": 1}
 
     x = torch.randn(48)[8:]
-    result, recorded = tape.record(lambda: function(x), [x], [lambda: weight])
+    result, recorded = recording.record(lambda: function(x), [x], [lambda: weight])
     torch.testing.assert_close(result, function(x), rtol=0, atol=0)
     others = [torch.randn(48)[8:] for _ in range(3)]
     weight.add_(1)
@@ -90,61 +77,184 @@ def test_launches_operators_and_live_calls_follow_new_inputs(add):
     torch.testing.assert_close(results, [function(other) for other in others], rtol=0, atol=0)
 
 
-def test_a_live_result_in_another_layout_is_brought_to_the_recorded_one(add):
+def test_a_calls_result_in_another_layout_is_brought_to_the_recorded_one(add):
     source = [torch.randn(8)]
     x = torch.randn(8)
-    _, recorded = tape.record(lambda: add(tape.live(lambda: source[0]), x), [x], [])
+    _, recorded = recording.record(lambda: add(recording.call_on_replay(lambda: source[0]), x), [x], [])
     source[0] = torch.randn(16)[::2]
     assert torch.equal(replay(recorded, x), source[0] + 2 * x)
 
 
 def layers(add, x, weight):
     for _ in range(4):
-        x = add(add(x, x), add(weight, weight, "guest"), "host")
+        x = add(add(x, x), add(weight, weight, EXPANSION), CARRIER)
     return x
 
 
-def two_guests(add, x, weight):
-    return add(add(x, x, "host"), add(add(weight, weight, "guest"), add(weight, weight, "guest")))
+def two_expansions(add, x, weight):
+    return add(add(x, x, CARRIER), add(add(weight, weight, EXPANSION), add(weight, weight, EXPANSION)))
 
 
 @pytest.mark.parametrize(
     ("function", "saved"),
     [
         (layers, 3),
-        (two_guests, 1),
-        (lambda add, x, weight: add(add(add(x, x, "host"), weight, "guest"), x), 0),
-        (lambda add, x, weight: add(x, x, "host") + add(weight, weight, "guest"), 0),
+        (two_expansions, 1),
+        (lambda add, x, weight: add(add(add(x, x, CARRIER), weight, EXPANSION), x), 0),
+        (lambda add, x, weight: add(x, x, CARRIER) + add(weight, weight, EXPANSION), 0),
     ],
-    ids=["a chain", "one seat", "reads more than weights", "PyTorch reads the result"],
+    ids=["a chain", "room for one", "reads more than weights", "PyTorch reads the result"],
 )
-def test_a_host_takes_over_a_later_guest(add, function, saved):
+def test_a_carrier_takes_over_a_later_expansion(stand_in, add, function, saved):
     x, other, weight = (torch.randn(128) for _ in range(3))
-    _, recorded = tape.record(lambda: function(add, x, weight), [x], [lambda: weight])
-    direct, add.launches = add.launches, 0
+    _, recorded = recording.record(lambda: function(add, x, weight), [x], [lambda: weight])
+    direct = len(stand_in.launches)
     weight.add_(1)
     found = replay(recorded, other)
-    assert add.launches == direct - saved
+    assert len(stand_in.launches) - direct == direct - saved
     assert torch.equal(found, function(add, other, weight))
 
 
+UNREPEATABLE = {
+    "launch on other memory": lambda add, x, weight, stranger: add(x, stranger),
+    "operator on other memory": lambda add, x, weight, stranger: x + stranger,
+    "item": lambda add, x, weight, stranger: x * x.sum().item(),
+    "truth": lambda add, x, weight, stranger: x + 1 if x.sum() > 0 else x - 1,
+    "tolist": lambda add, x, weight, stranger: x * x.tolist()[0],
+    "numpy": lambda add, x, weight, stranger: x * float(x.numpy()[0]),
+    "asarray": lambda add, x, weight, stranger: x * float(np.asarray(x)[0]),
+    "nonzero": lambda add, x, weight, stranger: x * len((x > 0).nonzero()),
+    "indexing by a mask": lambda add, x, weight, stranger: x[x > 0].sum(0, keepdim=True),
+    "copy to another device": lambda add, x, weight, stranger: (x.to("meta"), x + 1)[1],
+    "write to an input": lambda add, x, weight, stranger: x.abs_() + 1,
+    "write to a view of an input": lambda add, x, weight, stranger: x[2:].abs_() + 1,
+    "write to a weight": lambda add, x, weight, stranger: weight.copy_(x) + 1,
+    "a weight as `out`": lambda add, x, weight, stranger: torch.neg(x, out=weight) + 1,
+    "a call that returns its input": lambda add, x, weight, stranger: recording.call_on_replay(
+        lambda y: y, x
+    ),
+    "abandoned": lambda add, x, weight, stranger: (recording.abandon(), x + 1)[1],
+}
+
+
+@pytest.mark.parametrize("function", UNREPEATABLE.values(), ids=UNREPEATABLE)
+def test_what_cannot_be_repeated_runs_but_leaves_no_recording(add, function):
+    x, weight, stranger = (torch.randn(8) for _ in range(3))
+    result, recorded = recording.record(lambda: function(add, x, weight, stranger), [x], [lambda: weight])
+    assert recorded is None and recording.current.recorder is None
+    assert torch.equal(result, function(add, x, weight, stranger))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    "function",
+    "read",
     [
-        lambda add, x, stranger: add(x, stranger),
-        lambda add, x, stranger: x + stranger,
-        lambda add, x, stranger: x * x.sum().item(),
-        lambda add, x, stranger: tape.live(lambda y: y, x),
-        lambda add, x, stranger: (tape.abandon(), x + 1)[1],
+        lambda y: y.cpu(),
+        lambda y: y.to("cpu", non_blocking=True),
+        lambda y: torch.empty(8).copy_(y),
+        lambda y: y.tolist(),
+        lambda y: y[0].item(),
     ],
-    ids=["launch on other memory", "operator on other memory", "host read", "live alias", "abandoned"],
+    ids=["cpu", "non-blocking", "copy_", "tolist", "item"],
 )
-def test_what_cannot_be_repeated_runs_but_leaves_no_tape(add, function):
-    x, stranger = torch.randn(2, 8).unbind()
-    x, stranger = x.clone(), stranger.clone()
-    result, recorded = tape.record(lambda: function(add, x, stranger), [x], [])
-    assert recorded is None and tape.current.recorder is None
-    assert torch.equal(result, function(add, x, stranger))
+def test_reading_a_gpus_values_leaves_no_recording(read):
+    x = torch.ones(8, device="cuda")
+    assert recording.record(lambda: x + 1, [x], [])[1] is not None
+    assert recording.record(lambda: (read(x + 1), x + 2)[1], [x], [])[1] is None
+
+
+def test_indexing_by_integers_is_recorded():
+    x, order = torch.arange(4.0), torch.tensor([3, 0])
+    _, recorded = recording.record(lambda: x[order], [x, order], [])
+    assert replay(recorded, 2 * x, torch.tensor([1, 2])).tolist() == [2, 4]
+
+
+def test_an_error_while_recording_ends_the_recording():
+    with pytest.raises(ZeroDivisionError):
+        recording.record(lambda: 1 / 0, [torch.ones(1)], [])
+    assert recording.current.recorder is None
+
+
+@pytest.mark.parametrize("reader", ["our kernel", "PyTorch"])
+def test_a_poisoned_replay_exposes_a_write_that_went_unseen(add, reader):
+    def function(x, by_pointer):
+        y = torch.empty_like(x)
+        if by_pointer:  # as a foreign kernel would
+            floats_at(y.data_ptr(), 8)[:] = 1
+        else:
+            y.fill_(1)
+        return add(x, y) if reader == "our kernel" else x + y
+
+    x = torch.randn(8)
+    expected, seen = recording.record(lambda: function(x, False), [x], [])
+    result, unseen = recording.record(lambda: function(x, True), [x], [])
+    assert torch.equal(result, expected) and torch.equal(replay(seen, x, poisoned=True), expected)
+    assert replay(unseen, x, poisoned=True).isnan().all()
+
+
+def test_replays_are_right_whichever_regions_move(add, monkeypatch):
+    # In this allocator a tensor lies where it lay the last time, unless the test says otherwise.
+    pools = {
+        name: [torch.empty(size) for _ in range(2)]
+        for name, size in dict(x=8, y=8, scratch=1024, out=8).items()
+    }
+
+    def function(x, y):
+        return add(add(add(x, x), y), x)
+
+    first = [torch.randn(8), torch.randn(8)]
+    _, recorded = recording.record(lambda: function(*first), first, [])
+    places = dict.fromkeys(pools, 0)
+    monkeypatch.setattr(
+        torch, "empty", lambda *_, **__: pools["scratch"][places["scratch"]].view(torch.uint8)
+    )
+    monkeypatch.setattr(torch, "empty_strided", lambda *_, **__: pools["out"][places["out"]])
+    for moving in (None, None, "x", None, "y", "scratch", "out", None, "out", "x"):
+        if moving:
+            places[moving] ^= 1
+        for pool in pools.values():
+            for tensor in pool:
+                tensor.normal_()
+        x, y, unused = (
+            pools["x"][places["x"]],
+            pools["y"][places["y"]],
+            pools["scratch"][places["scratch"] ^ 1],
+        )
+        before = unused.clone()
+        assert torch.equal(replay(recorded, x, y), function(x, y)), moving
+        assert torch.equal(unused, before), moving
+
+
+def test_a_replay_after_an_interrupted_one_is_right(stand_in, add, monkeypatch):
+    """The error comes when the first launch has the new input's address, and the second still the old."""
+
+    def function(x):
+        return add(add(x, x), x)
+
+    x, other, scratch, out = (
+        torch.randn(8),
+        torch.randn(8),
+        torch.empty(512, dtype=torch.uint8),
+        torch.empty(8),
+    )
+    _, recorded = recording.record(lambda: function(x), [x], [])
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: scratch)
+    monkeypatch.setattr(torch, "empty_strided", lambda *_, **__: out)
+    for after in (x, other):
+        replay(recorded, x)
+        stand_in.status = stand_in.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+        with pytest.raises(KernelError, match="OUT_OF_RESOURCES"):
+            replay(recorded, other)
+        stand_in.status = 0
+        assert torch.equal(replay(recorded, after), function(after))
+
+
+def test_a_replay_goes_to_the_current_stream(stand_in, add):
+    x = torch.randn(8)
+    _, recorded = recording.record(lambda: add(x, x), [x], [])
+    for stand_in.stream in (40, 40, 41, 0):
+        replay(recorded, x)
+    assert [launch.stream for launch in stand_in.launches] == [0, 40, 40, 41, 0]
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
@@ -153,10 +263,10 @@ def test_what_cannot_be_repeated_runs_but_leaves_no_tape(add, function):
 )
 def test_scratch_regions_in_use_together_never_overlap(entries):
     regions = [
-        tape._Region(index, torch.empty(size, dtype=torch.uint8), steps=[first, first + length])
+        recording._Region(index, torch.empty(size, dtype=torch.uint8), steps=[first, first + length])
         for index, (size, first, length) in enumerate(entries)
     ]
-    offsets, size = tape._arrange(regions)
+    offsets, size = recording._arrange(regions)
     for step in range(14):
         used = torch.zeros(size)
         for index, offset in offsets:

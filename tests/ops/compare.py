@@ -1,9 +1,12 @@
 """Runs an op's kernel and its reference on the same inputs, and compares what they stored."""
 
+import importlib
+
 import torch
 
 from surgery import formats
-from surgery.ops.operand import Store
+from surgery.ops import registry
+from surgery.ops.records import Modulation, Store
 from surgery.ops.store import dequantize
 
 FORMS = ("dense", "e4m3", "nvfp4")
@@ -20,6 +23,16 @@ def store_for(form, amax=5.0, **fields):
         return Store(**fields)
     scale = formats.to_bits(torch.tensor([amax]).bfloat16().float() / 2688)
     return Store(form, scale, 6.0 if form == "e4m3" else 1.0, **{"dense": False} | fields)
+
+
+def modulation(*shape, dtype=torch.bfloat16, table=True):
+    """Six rows for a `shape` of `(B, D)`, or of `(B, S, D)`. Rows 1 and 4 are scales, and so near one."""
+    *leading, width = shape
+    ones = torch.tensor([0, 1, 0, 0, 1, 0.0])[:, None]
+    values = 0.3 * normal(*leading, 6, width, dtype=dtype)
+    if not table:
+        return Modulation(values + ones)
+    return Modulation(values, formats.to_bits(ones + 0.1 * normal(6, width)))
 
 
 def moved(value, device):
@@ -47,13 +60,22 @@ def both(op, *args, **kwargs):
     return moved(op(*gpu_args, **gpu_kwargs), "cpu"), op(*args, **kwargs)
 
 
+def opcheck(module, *arguments):
+    """Whether the op of `surgery.ops.<module>` passes torch's checks, such as on what it writes to."""
+    op = importlib.import_module(f"surgery.ops.{module}")._op
+    results = torch.library.opcheck(op._op, tuple(registry._flattened(op._arguments, arguments)))
+    return set(results.values()) == {"SUCCESS"}
+
+
 def error(found, expected):
     found, expected = found.double(), expected.double()
     return ((found - expected).norm() / expected.norm().clamp(min=1e-30)).item()
 
 
 def assert_equal(found, expected):
-    for name, a, b in zip(found._fields, found, expected, strict=True):
+    assert found.factor == expected.factor
+    for name in ("dense", "codes", "block_scales", "scale"):
+        a, b = getattr(found, name), getattr(expected, name)
         assert (a is None) == (b is None), name
         if a is not None and not torch.equal(a, b):
             at = tuple((a != b).nonzero()[0].tolist())
@@ -67,7 +89,7 @@ def assert_rounds_alike(found, expected):
     torch.testing.assert_close(found, expected, rtol=step, atol=step * expected.float().abs().mean().item())
 
 
-def assert_agree(found, expected, store):
+def assert_agree(found, expected):
     if expected.dense is not None:
         assert_rounds_alike(found.dense, expected.dense)
     if expected.codes is None:
@@ -77,4 +99,4 @@ def assert_agree(found, expected, store):
         rows = expected.codes.shape[0] * expected.codes.shape[1]
         assert (found.block_scales != expected.block_scales).sum() <= 1 + 0.0002 * expected.codes.numel()
         assert not formats.unswizzle(found.block_scales)[rows:].any()
-    assert error(dequantize(found, store, None), dequantize(expected, store, None)) < 0.01
+    assert error(dequantize(found, None), dequantize(expected, None)) < 0.01

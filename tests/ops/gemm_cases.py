@@ -4,14 +4,23 @@ import torch
 import torch.nn.functional as F
 
 from surgery import formats
-from surgery.ops import tape
-from surgery.ops.gemm import linear
-from surgery.ops.operand import LowRank, Operand, Store, Weight
+from surgery.cuda import recording
+from surgery.ops import gemm
+from surgery.ops.records import DENSE, PLAIN, Epilogue, LowRank, Operand, Residual, Store, Weight
 from surgery.ops.store import write_reference
 
 INPUT_AMAX = 5.0
+GELU = Epilogue("gelu")
 # (format of the input, format of the weight)
 ROUTES = [("e4m3", "nvfp4"), ("e4m3", "fp8"), ("nvfp4", "nvfp4"), (None, "nvfp4"), (None, "fp8")]
+
+
+def linear(x, weight, dtype, backend="auto", **options):
+    return gemm.Gemm(dtype, backend)(x, weight, **options)
+
+
+def added_to(*residual):
+    return Epilogue(residual=Residual(*residual))
 
 
 def scale_bits(value):
@@ -28,20 +37,22 @@ def make_weight(columns, depth, dtype, format="nvfp4", gains=(1.0,), bias=True):
     else:
         codes, scales = formats.encode_e4m3(values / (5 / largest)), None
     weight_scale = torch.tensor(gains) * (5 / largest / depth**0.5)
-    input_scale = torch.tensor([INPUT_AMAX / largest])
-    bits = map(formats.to_bits, (weight_scale, input_scale, input_scale * weight_scale))
     offsets = (0.3 * torch.randn(columns)).to(dtype) if bias else None
-    return Weight(codes, scales, *bits, offsets, uniform=len(set(gains)) == 1)
+    return Weight(codes, scales, formats.to_bits(weight_scale), offsets, uniform=len(set(gains)) == 1)
 
 
 def make_input(values, format, weight):
     if format is None:
         return Operand(values)
     factor = 6.0 if format == "e4m3" and weight.block_scales is not None else 1.0
-    store = Store(format, weight.input_scale, factor, dense=False)
-    operand = store.allocate(values, values.shape, values.dtype)
-    write_reference(values, *operand, store.scale, store.factor, 0)
-    return operand
+    scale = scale_bits(INPUT_AMAX / (448 if weight.block_scales is None else 2688))
+    return quantized(values, Store(format, scale, factor, dense=False))
+
+
+def quantized(values, store):
+    out = store.allocate(values, values.shape, values.dtype)
+    write_reference(values, out)
+    return out.operand
 
 
 def make_case(route, shape, columns, dtype, **options):
@@ -61,8 +72,8 @@ def make_low_rank(batch, tokens, rows, rank, parts, dtype):
 
 def poisoned(store, shape, dtype):
     """`store` with a destination in which every byte is E4M3's NaN."""
-    into = store.allocate(torch.empty(0), shape, dtype)
-    for part in into:
+    into = store.allocate(torch.empty(0), shape, dtype).operand
+    for part in into[:3]:
         if part is not None:
             part.view(torch.uint8).fill_(0x7F)
     return store._replace(into=into)
@@ -84,12 +95,13 @@ def assert_agree(actual, expected, fast_accumulation=False):
     Hopper's FP8 tensor cores keep about 13 bits of a sum, which moves some more codes.
     """
     assert [part is None for part in actual] == [part is None for part in expected]
+    assert actual.factor == expected.factor
     if expected.dense is not None:
         got, want = actual.dense.cpu().float(), expected.dense.float()
         limit = 0.6 * torch.finfo(expected.dense.dtype).eps + 2e-3 * fast_accumulation
         assert (got - want).norm() <= limit * want.norm()
         torch.testing.assert_close(got, want, rtol=4 * limit, atol=20 * limit * want.std().item())
-    for got, want in zip(actual[1:], expected[1:], strict=True):
+    for got, want in zip(actual[1:4], expected[1:4], strict=True):
         if want is not None:
             assert (got.cpu() == want).float().mean() >= (0.97 if fast_accumulation else 0.995)
 
@@ -104,33 +116,27 @@ def check(device, x, weight, dtype, backend="auto", **options):
     return actual
 
 
-def reference(
-    x, weight, dtype, *, gelu=False, store=None, residual=None, modulation=None, gate=None, low_rank=None
-):
-    """Calls the registered CPU op itself, so that it stays the reference when `linear` is redirected."""
-    store = store or Store()
-    data = x.dense if x.codes is None else x.codes
-    out = store.allocate(data, (*data.shape[:2], weight.codes.shape[0]), dtype)
-    torch.ops.surgery.gemm(
-        data, x.block_scales, *weight, dtype, "auto", gelu, residual, *(modulation or (None, None)), gate,
-        *(low_rank or (None, None)), *out, store.scale, store.factor, store.column,
-    )  # fmt: skip
-    return out
+def reference(x, weight, dtype, epilogue=PLAIN, to=DENSE, low_rank=None):
+    """Calls the registered CPU op itself, so that it stays the reference when `Gemm` is redirected."""
+    out = to.allocate(x.data, (*x.data.shape[:2], weight.codes.shape[0]), dtype)
+    gemm._op.dispatch(x, weight, low_rank, epilogue, out, dtype, "auto")
+    return out.operand
 
 
-def taped_pair(rows, channels, depth):
-    """Two unrelated products, a call of their tape, and how many launches that has."""
-    x, first = move(make_case(("e4m3", "nvfp4"), (1, rows, 256), 1024, torch.bfloat16), "cuda")
-    y, second = move(make_case(("e4m3", "nvfp4"), (1, 40, depth), channels, torch.bfloat16), "cuda")
+def recorded_pair(rows, channels, depth, device="cuda"):
+    """Two unrelated products, a function that replays their recording, and how many launches that has."""
+    x, first = move(make_case(("e4m3", "nvfp4"), (1, rows, 256), 1024, torch.bfloat16), device)
+    y, second = move(make_case(("e4m3", "nvfp4"), (1, 40, depth), channels, torch.bfloat16), device)
     inputs = [x.codes, y.codes]
-    weights = [lambda part=part: part for part in (*first, *second) if isinstance(part, torch.Tensor)]
+    held = [part for part in (*first, *second, x.scale, y.scale) if isinstance(part, torch.Tensor)]
+    weights = [lambda part=part: part for part in held]
 
     def both():
-        return [linear(*case, torch.bfloat16, backend="fixed").dense for case in ((x, first), (y, second))]
+        return [linear(*case, torch.bfloat16, "fixed").dense for case in ((x, first), (y, second))]
 
-    def replay(_owner_of_the_weights=weights):
-        return recorded(inputs, [part.data_ptr() for part in inputs])
+    def replay(poisoned=False, _owner_of_the_weights=held):
+        return recorded(inputs, [part.data_ptr() for part in inputs], poisoned)
 
     both()
-    expected, recorded = tape.record(both, inputs, weights)
-    return expected, replay, sum(isinstance(step, tape.Launch) for step in recorded.steps)
+    expected, recorded = recording.record(both, inputs, weights)
+    return expected, replay, sum(isinstance(step, recording.Launch) for step in recorded._steps)

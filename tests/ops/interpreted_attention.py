@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from surgery.ops import attention_triton
 from tests.ops import interpreter, test_attention_portable
 
 seed = test_attention_portable.seed
@@ -12,8 +11,6 @@ seed = test_attention_portable.seed
 @pytest.fixture(autouse=True, params=[89, 80])
 def pretend(request, monkeypatch):
     interpreter.install(monkeypatch, request.param)
-    attention_triton._loaded.cache_clear()
-    attention_triton._launches.cache_clear()
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from surgery.ops import gemm, gemm_dispatch, gemm_triton
+from surgery.ops import gemm
 from tests.ops import interpreter, test_gemm, test_selftest
 
 seed = test_gemm.seed
@@ -14,12 +14,8 @@ def pretend(request, monkeypatch):
     if request.param == 89 and ("cublas" in request.node.name or "768" in request.node.name):
         pytest.skip("nothing that the other cases do not cover")
     interpreter.install(monkeypatch, request.param)
-    if request.cls is not TestFaults:  # the self-test needs `linear` as its reference
-        monkeypatch.setattr(gemm, "_gemm", gemm_dispatch.run)
-    monkeypatch.setattr(gemm_dispatch, "_plans", {})
-    monkeypatch.setattr(gemm_triton, "OVERLAP", False)
-    gemm_triton._function.cache_clear()
-    gemm_triton._launch.cache_clear()
+    if request.cls is TestFaults:  # the self-test needs `Gemm` as its reference
+        monkeypatch.setattr(gemm, "launches_directly", lambda x: False)
 
     # On the CPU, torch has no FP32 result for a 16-bit product.
     def mm(a, b, out_dtype=None, *, out=None, mm=torch.mm):

@@ -20,6 +20,7 @@ TYPES = {
     "fp8e4nv": torch.float8_e4m3fn,
     "u8": torch.uint8,
     "i8": torch.int8,
+    "i32": torch.int32,
 }
 
 
@@ -40,17 +41,22 @@ def without_gpu(suite):
 
 
 class Interpreted:
-    """Stands in for a launch, and holds each argument to what the signature promises."""
+    """Stands in for a `TritonFunction`, and holds each argument to what the signature promises."""
 
-    def __init__(self, function, grid, values):
-        (_, self.kernel, self.types, self.constants, _), self.grid, self.values = function, grid, values
+    def __init__(self, compiled, device):
+        _, self.kernel, self.types, self.constants, _ = compiled
 
-    def __call__(self, *addresses):
-        remaining = list(addresses)
-        self.kernel[self.grid](*(self.argument(name, remaining) for name in self.kernel.arg_names))
-        assert not remaining
+    def matrix(self, name, address, shape, strides):
+        return {name: (address, shape, strides) if self.types[name].startswith("tensordesc") else address}
 
-    def argument(self, name, addresses):
+    def __call__(self, grid, /, **fields):
+        assert set(fields) <= set(self.kernel.arg_names) - set(self.constants)
+        self.start(grid, [self.argument(name, fields.get(name) or 0) for name in self.kernel.arg_names])
+
+    def start(self, grid, arguments):
+        self.kernel[grid](*arguments)
+
+    def argument(self, name, value):
         from triton.tools.tensor_descriptor import TensorDescriptor
 
         if name in self.constants:
@@ -58,8 +64,7 @@ class Interpreted:
         kind, _, multiple = self.types[name].partition(":")
         if match := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", kind):
             block = [int(size) for size in match[2].split(",")]
-            return TensorDescriptor(tensor_at(addresses.pop(0), match[1]), *self.values[name], block)
-        value = addresses.pop(0) if kind.startswith("*") else self.values[name]
+            return TensorDescriptor(tensor_at(value[0], match[1]), *value[1:], block)
         assert not multiple or value % int(multiple) == 0, name
         return tensor_at(value, kind[1:]) if kind.startswith("*") else value
 
@@ -72,17 +77,42 @@ def tensor_at(address, element):
     return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
 
 
+def skip_the_compiler(monkeypatch, function):
+    """Each Triton launch goes to `function`, a kind of `Interpreted`. Nothing of that stays in a cache."""
+    from surgery.cuda import triton as compiler
+    from surgery.ops.attention import triton as attention
+    from surgery.ops.gemm import triton as gemm
+
+    monkeypatch.setattr(compiler, "compile_for", lambda *arguments: arguments)
+    monkeypatch.setattr(compiler, "TritonFunction", function)
+    monkeypatch.setattr(gemm, "TritonFunction", function)
+    monkeypatch.setattr(gemm, "_function", gemm._function.__wrapped__)
+    monkeypatch.setattr(attention, "_loaded", attention._loaded.__wrapped__)
+
+
+def bind_on_the_cpu(monkeypatch, capability, processors=3):
+    """`Gemm` takes its GPU path for CPU tensors."""
+    from surgery.cuda import driver
+    from surgery.ops import gemm
+    from surgery.ops.gemm import select
+
+    monkeypatch.setattr(driver, "capability", lambda device: capability)
+    monkeypatch.setattr(driver, "processors", lambda device: processors)
+    monkeypatch.setattr(select, "check_weight", lambda weight: None)
+    monkeypatch.setattr(select, "_choice", select._choice.__wrapped__)
+    monkeypatch.setattr(gemm, "launches_directly", lambda x: True)
+
+
 def install(monkeypatch, capability):
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from surgery.ops import triton_jit, triton_launch
+    from surgery.ops.gemm import triton_kernel
 
-    monkeypatch.setattr(triton_jit, "compile_for", lambda *arguments: arguments)
-    monkeypatch.setattr(triton_launch, "Function", lambda kernel, device: kernel)
-    monkeypatch.setattr(triton_launch, "Launch", Interpreted)
-    monkeypatch.setattr(triton_jit, "capability", lambda device: capability)
-    monkeypatch.setattr(triton_jit, "processors", lambda device: 3)
+    skip_the_compiler(monkeypatch, Interpreted)
+    bind_on_the_cpu(monkeypatch, capability)
+    for name in ("gdc_launch_dependents", "gdc_wait"):  # here, kernels never overlap
+        monkeypatch.setattr(triton_kernel, name, lambda: None)
 
     # The interpreter's own casts to E4M3 do not round to nearest even, and its FMA rounds twice.
     def convert(data, source, target, rounding):

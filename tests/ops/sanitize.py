@@ -4,78 +4,110 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 compute-sanitizer --tool memcheck --report-api-errors no python -m tests.ops.sanitize
 
 Likewise racecheck, and synccheck with `--num-cuda-barriers 1024`. The API errors left out are
-cuda-bindings asking the driver for functions that it may not have.
+cuda-bindings asking the driver for functions that it may not have. Arguments name the parts to run:
+producers, weights, attentions and products.
 """
 
 import itertools
+import sys
 
 import torch
 
 from surgery.ops.activation import activation
-from surgery.ops.attention_wide import attention_wide
+from surgery.ops.attention import attention, run_portable
 from surgery.ops.expand import expand
-from surgery.ops.gemm import linear
 from surgery.ops.gemv import gemv
-from surgery.ops.norm import norm
-from surgery.ops.operand import Modulation
-from surgery.ops.qk import qk_norm
-from tests.ops.compare import FORMS, normal, store_for
-from tests.ops.gemm_cases import make_case, make_low_rank, make_weight, move, taped_pair
-from tests.ops.test_attention import KINDS, attend
+from surgery.ops.norm import Norm, norm
+from surgery.ops.qk import QKNorm, qk_norm
+from surgery.ops.records import DENSE
+from tests.ops.compare import FORMS, modulation, normal, store_for
+from tests.ops.gemm_cases import (
+    GELU,
+    added_to,
+    linear,
+    make_case,
+    make_low_rank,
+    make_weight,
+    move,
+    recorded_pair,
+)
+from tests.ops.test_attention import problem_of
 
-BF16 = torch.bfloat16
+BF16, FP32 = torch.bfloat16, torch.float32
 
 
-def gpu(value):
-    return move(value, "cuda")
-
-
-def producers():
+def producers(device):
     for form, (tokens, width) in itertools.product(FORMS, [(77, 336), (601, 1536)]):
-        x, store = gpu(normal(2, tokens, width)), gpu(store_for(form))
-        rows = Modulation(gpu(normal(2, 3, width)))
-        norm(x, store, eps=1e-6, modulation=rows, shift=0, scale=1, branch=x, gate=2)
-        norm(x + 9, store, eps=1e-6, modulation=rows, shift=0, scale=1)
-        activation(x, store, gelu=True)
-    x, angles = gpu(normal(2, 77, 384)), gpu(normal(77, 128).float())
-    for group, scale in itertools.product((128, 384), (None, gpu(store_for("e4m3").scale))):
-        qk_norm(x, gpu(normal(group)), 1e-6, 128, rope=(angles, angles), scale=scale)
+        x, store, weight = move((normal(2, tokens, width), store_for(form), normal(width)), device)
+        rows = move(
+            modulation(2, tokens, width) if tokens < 100 else modulation(2, width, dtype=FP32), device
+        )
+        adaln = Norm("layer_norm", 1e-6, modulation=rows, shift=3, scale=4)
+        norm(x, adaln, store)
+        norm(x + 9, adaln, store)
+        activation(x, store, GELU)
+        activation(x, store, added_to(x, rows, 5))
+        if form == "dense":
+            norm(x, Norm("rms_norm", 1e-6, weight), store)
+            norm(x, Norm("layer_norm", 1e-6, weight, weight), store)
+            activation(x, store, added_to(x), weight.float().view(torch.int32))
+
+    x, scale = move((normal(2, 77, 384), store_for("e4m3").scale), device)
+    for (group, leading), scales in itertools.product([(128, (2, 80, 1)), (384, (80,))], (None, scale)):
+        weight, angles = move((normal(group), normal(*leading, 128).float()), device)
+        out, values = (x.new_empty((2, 80, 384), dtype=dtype) for dtype in (torch.uint8, BF16))
+        how = QKNorm(weight, 1e-6, 128, angles, angles, scales)
+        if scales is None:
+            qk_norm(x, how, torch.empty_like(values), 3, x, values)
+        else:
+            qk_norm(x, how, out, 3)
 
 
-def weights():
-    weight = gpu(make_weight(150, 336, BF16))
+def weights(device):
+    weight, scale = move((make_weight(150, 336, BF16, gains=(1.0, 2.0)), store_for("nvfp4").scale), device)
     for dtype in (torch.uint8, BF16):
         expand(weight.codes, weight.block_scales, dtype)
-    for samples in (1, 9):
-        gemv(gpu(normal(samples, 336)), weight, silu=True, quantize=samples > 1)
+    expand(weight.codes, weight.block_scales, BF16, weight.scale)
+    for samples, input_scale in ((1, None), (9, scale)):
+        gemv(move(normal(samples, 336), device), weight, silu=True, input_scale=input_scale)
 
 
-def products():
+def attentions(device):
+    store = move(store_for("nvfp4", dense=True), device)
+    sizes = [(77, 1100, 2, [1100, 0, 130, 5000]), (8193, 129, 1, [3, 129])]
+    for kind, (queries, keys, heads, lengths) in itertools.product(("bf16", "fp8", "int8"), sizes):
+        for key_lengths in (None, torch.tensor(lengths, dtype=torch.int32)):
+            batch = 1 if key_lengths is None else len(lengths)
+            q, k = normal(batch, queries, 128 * heads), normal(batch, keys, 128 * heads)
+            problem = problem_of(kind, q, k, (k[:, :5], k[:, 5:]))._replace(key_lengths=key_lengths)
+            problem = move(problem, device)
+            attention(problem, store)
+            if kind != "bf16" and queries < 100:
+                run_portable("triton", problem, DENSE.allocate(problem.q, q.shape, BF16))
+
+
+def products(device):
+    gated = move(added_to(normal(2, 129, 256), modulation(2, 256, dtype=FP32), 5), device)
+    low_rank = move(make_low_rank(2, 129, 256, 8, 1, BF16), device)
     for form, backend in (("e4m3", "fixed"), ("e4m3", "triton"), ("nvfp4", "triton")):
-        x, weight = gpu(make_case((form, "nvfp4"), (2, 129, 336), 256, BF16))
-        linear(x, weight, BF16, backend=backend, gelu=True, store=gpu(store_for(form)))
-        stream = dict(
-            residual=gpu(normal(2, 129, 256)), modulation=Modulation(gpu(normal(2, 3, 256))), gate=2
-        )
-        linear(
-            x, weight, BF16, backend=backend, low_rank=gpu(make_low_rank(2, 129, 256, 8, 1, BF16)), **stream
-        )
-    x, weight = gpu(make_case(("e4m3", "nvfp4"), (1, 1100, 128), 4096, BF16))  # two tiles a block
-    linear(x, weight, BF16, backend="fixed")
-    _, replay, _ = taped_pair(300, 384, 336)
+        x, weight = move(make_case((form, "nvfp4"), (2, 129, 336), 256, BF16, gains=(1.0, 2.0)), device)
+        linear(x, weight, BF16, backend, epilogue=GELU, to=move(store_for(form), device))
+        linear(x, weight, BF16, backend, epilogue=gated)
+        linear(x, weight, BF16, backend, epilogue=gated, low_rank=low_rank)
+    # An input with no scale; then two tiles a block.
+    for route, shape, columns in (
+        ((None, "nvfp4"), (1, 77, 336), 144),
+        (("e4m3", "nvfp4"), (1, 1100, 128), 4096),
+    ):
+        linear(*move(make_case(route, shape, columns, BF16), device), BF16, "fixed")
+    _, replay, _ = recorded_pair(300, 384, 336, device)
     replay()
 
 
-def attentions():
-    for kind, (queries, keys, heads) in itertools.product(KINDS, [(77, 1100, 2), (8193, 129, 3)]):
-        q, k = gpu((normal(1, queries, 128 * heads), normal(1, keys, 128 * heads)))
-        store = gpu(store_for("nvfp4", dense=True))
-        attend(kind, q, k, (k[:, :5], k[:, 5:]), store)
-        attention_wide(q, k, k, store)
-
+WORKLOADS = {launches.__name__: launches for launches in (producers, weights, attentions, products)}
 
 if __name__ == "__main__":
-    for launches in (producers, weights, attentions, products):
-        launches()
+    for name in sys.argv[1:] or WORKLOADS:
+        WORKLOADS[name]("cuda")
         torch.cuda.synchronize()
-        print(f"{launches.__name__}: done", flush=True)
+        print(f"{name}: done", flush=True)

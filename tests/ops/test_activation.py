@@ -7,15 +7,17 @@ import torch.nn.functional as F
 from surgery import formats
 from surgery.errors import KernelError
 from surgery.ops.activation import activation
-from surgery.ops.operand import DENSE
+from surgery.ops.records import DENSE, PLAIN, Epilogue, Residual
 from surgery.ops.store import dequantize
 from tests.ops.compare import (
     DTYPES,
     FORMS,
     assert_agree,
     assert_equal,
+    assert_rounds_alike,
     both,
     error,
+    modulation,
     moved,
     normal,
     poison,
@@ -24,6 +26,7 @@ from tests.ops.compare import (
 
 gpu = pytest.mark.gpu
 QUANTIZED = FORMS[1:]
+GELU = Epilogue("gelu")
 
 
 @pytest.mark.parametrize(
@@ -31,8 +34,8 @@ QUANTIZED = FORMS[1:]
 )
 def test_gelu_carries_its_formats_error(device, form, low, high):
     x, store = normal(2, 77, 336), store_for(form)
-    out = moved(activation(*moved((x, store), device), gelu=True), "cpu")
-    assert low < error(dequantize(out, store, 336), F.gelu(x.double(), approximate="tanh")) < high
+    out = moved(activation(*moved((x, store), device), GELU), "cpu")
+    assert low < error(dequantize(out, 336), F.gelu(x.double(), approximate="tanh")) < high
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -41,7 +44,7 @@ def test_two_stores_fill_one_operand(device, form, split):
     x, store = moved((normal(2, 67, 592), store_for(form, dense=True)), device)
     if x.is_cuda:
         poison()
-    into = store.allocate(x, x.shape, x.dtype)
+    into = store.allocate(x, x.shape, x.dtype).operand
     activation(x[..., split:], store._replace(into=into, column=split))
     activation(x[..., :split], store._replace(into=into))
     assert_equal(into, activation(x, store))
@@ -75,7 +78,7 @@ def test_every_16_bit_value_is_bit_exact(form, dtype):
 def test_nan_is_not_hidden(device, form):
     x, store = normal(1, 3, 64), store_for(form)
     x[0, 1, 20] = torch.nan
-    values = dequantize(moved(activation(*moved((x, store), device)), "cpu"), store, 64)
+    values = dequantize(moved(activation(*moved((x, store), device)), "cpu"), 64)
     assert values.isnan().any(-1).tolist() == [[False, True, False]]
 
 
@@ -84,9 +87,38 @@ def test_nan_is_not_hidden(device, form):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_option_matches_the_reference(form, dtype):
     x, store = normal(2, 200, 3200, dtype=dtype)[:, 3:, 64:3136], store_for(form, dense=True)
-    assert_agree(*both(activation, x, store, gelu=True), store)
-    options = {"addend": normal(*x.shape, dtype=dtype), "smoothing": formats.to_bits(normal(3072).exp())}
-    assert_equal(*both(activation, x, store, **options))
+    assert_agree(*both(activation, x, store, GELU))
+    residual, smoothing = Residual(normal(*x.shape, dtype=dtype)), formats.to_bits(normal(3072).exp())
+    assert_equal(*both(activation, x, store, Epilogue(residual=residual), smoothing))
+    if form == "dense":
+        assert_equal(*both(activation, x, store, PLAIN, smoothing))
+        x, residual, smoothing = moved((x, residual, smoothing), "cuda")
+        in_steps = activation(activation(x, DENSE, GELU).dense, DENSE, Epilogue(residual=residual), smoothing)
+        assert_equal(activation(x, DENSE, Epilogue("gelu", residual), smoothing), in_steps)
+
+
+def test_the_residual_is_the_block_formula(device):
+    stream, y, rows = normal(2, 9, 336), normal(2, 9, 336, seed=1), modulation(2, 336)
+    found = activation(*moved((y, DENSE, Epilogue(residual=Residual(stream, rows, 2))), device))
+    gate = (rows.values.double() + formats.from_bits(rows.table))[:, 2:3]
+    assert_rounds_alike(found.dense.cpu(), (stream + y * gate).bfloat16())
+
+
+@gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("gates", ["per sample", "per token", "shared", "FP32 without a table", "none"])
+def test_gate_and_residual_are_exact(gates, form, dtype):
+    store, width = store_for(form, 8.0, dense=True), 3072 + 336
+    stream, y = normal(2, 150, width, dtype=dtype)[:, 21:], normal(2, 129, width, dtype=dtype)
+    rows = {
+        "per sample": lambda: modulation(2, width, dtype=dtype),
+        "per token": lambda: modulation(2, 129, width, dtype=dtype),
+        "shared": lambda: modulation(1, width, dtype=dtype),
+        "FP32 without a table": lambda: modulation(2, width, dtype=torch.float32, table=False),
+        "none": lambda: None,
+    }[gates]()
+    assert_equal(*both(activation, y, store, Epilogue(residual=Residual(stream, rows, 5))))
 
 
 @gpu
@@ -95,7 +127,8 @@ def test_offsets_are_64_bit(form):
     store = moved(store_for(form), "cuda")
     wide = torch.empty(2, 75600, 2 * 15360, dtype=torch.bfloat16, device="cuda")  # spans over 2^32 elements
     x = wide[..., 15360:].normal_()
-    found, tail = activation(x, store), activation(x[1:, -160:], store)  # 160 rows start on a scale tile
+    # The last 160 rows start on a scale tile.
+    found, tail = (activation(y, store, Epilogue(residual=Residual(y))) for y in (x, x[1:, -160:]))
     for a, b in zip(found[:2], tail[:2], strict=True):
         assert a is None or torch.equal(a[1:, -160:], b)
     assert tail.block_scales is None or torch.equal(found.block_scales[-256:], tail.block_scales)
@@ -107,10 +140,10 @@ def test_graph_replay_side_stream_and_thread():
     activation(x, store)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = activation(activation(x, DENSE, gelu=True).dense, store)
+        captured = activation(activation(x, DENSE, GELU).dense, store)
     x.copy_(normal(1, 129, 336, seed=1))
     graph.replay()
-    expected = activation(activation(x, DENSE, gelu=True).dense, store)
+    expected = activation(activation(x, DENSE, GELU).dense, store)
     assert_equal(captured, expected)
 
     results, stream = [], torch.cuda.Stream()
@@ -135,8 +168,10 @@ def test_wrong_tensors_are_refused():
         activation(x, store_for("e4m3"))
     with pytest.raises(KernelError, match="multiples of 16"):
         activation(x[..., :40], DENSE)
-    with pytest.raises(KernelError, match="addend"):
-        activation(x, DENSE, addend=x[:, :2])
+    with pytest.raises(KernelError, match="The residual should be"):
+        activation(x, DENSE, Epilogue(residual=Residual(x[:, :2])))
+    with pytest.raises(KernelError, match="The modulation should be"):
+        activation(x, DENSE, Epilogue(residual=Residual(x, moved(modulation(1, 64), "cuda"), 6)))
 
 
 @gpu

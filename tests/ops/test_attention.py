@@ -3,10 +3,12 @@ import torch
 import torch.nn.functional as F
 
 from surgery import formats
+from surgery.errors import KernelError
 from surgery.ops.activation import activation
-from surgery.ops.attention import attention_fp8, attention_int8
-from surgery.ops.operand import DENSE
-from tests.ops.compare import DTYPES, assert_equal, both, error, moved, normal, poison, store_for
+from surgery.ops.attention import attention
+from surgery.ops.attention.problem import Problem
+from surgery.ops.records import DENSE
+from tests.ops.compare import DTYPES, assert_equal, both, error, moved, normal, opcheck, poison, store_for
 
 gpu = pytest.mark.gpu
 KINDS = ("fp8", "int8")
@@ -14,17 +16,25 @@ KINDS = ("fp8", "int8")
 P_ERROR = 0.036
 
 
-def attend(kind, q, k, values, store=DENSE):
-    if kind == "int8":
-        return attention_int8(q, k, values, 128, store)
-    scales = torch.stack([x.abs().max().float().clamp(min=1e-3) / 448 for x in (q, k, torch.cat(values, 1))])
+def problem_of(kind, q, k, values, ranges=None, head_dim=128):
+    """`values` is V in one part or two. FP8's scales map `ranges`, or else the largest magnitudes, to 448."""
+    problem = Problem(q, k, values[0], head_dim, kind, *values[1:])
+    if kind != "fp8":
+        return problem
+    if ranges is None:
+        ranges = torch.stack([x.abs().max().float().clamp(min=1e-3) for x in (q, k, problem.whole_v())])
+    scales = ranges / 448
     q8, k8 = formats.encode_e4m3(q.float() / scales[:1]), formats.encode_e4m3(k.float() / scales[1:2])
-    return attention_fp8(q8, k8, values, formats.to_bits(scales), 128, store)
+    return problem._replace(q=q8, k=k8, scales=formats.to_bits(scales))
 
 
-def exact(q, k, v):
+def attend(kind, q, k, values, store=DENSE):
+    return attention(problem_of(kind, q, k, values), store)
+
+
+def exact(q, k, v, mask=None):
     heads = (x.double().unflatten(-1, (-1, 128)).transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+    return F.scaled_dot_product_attention(*heads, mask).transpose(1, 2).flatten(2)
 
 
 def errors(device, q, k, v):
@@ -70,7 +80,7 @@ def test_stores_what_the_quantizer_would(kind, form):
     store, rest = moved(store_for(form, 0.6), "cuda"), normal(2, 333, 336).cuda()
     expected = activation(torch.cat([attend(kind, q, k, (v,)).dense, rest], -1), store)
     poison()
-    into = store.allocate(q, (2, 333, 256 + 336), q.dtype)
+    into = store.allocate(q, (2, 333, 256 + 336), q.dtype).operand
     activation(rest, store._replace(into=into, column=256))
     assert_equal(attend(kind, q, k, (v,), store._replace(into=into)), expected)
 
@@ -145,3 +155,33 @@ def test_repeats_exactly_and_replays_in_a_graph(kind):
     for _ in range(5):
         graph.replay()
         assert_equal(captured, attend(kind, q, k, (v,)))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"k": normal(2, 8, 128)}, "K should be"),
+        ({"v": normal(2, 9, 256)}, "V should be"),
+        ({"more_v": normal(1, 3, 128)}, "V should be"),
+        ({"kind": "fp8"}, "Q should be torch.uint8"),
+        ({"scales": torch.ones(3, dtype=torch.int32)}, "the other kinds take none"),
+        ({"key_lengths": torch.tensor([3, 4])}, "The key lengths should be torch.int32"),
+        ({"key_lengths": torch.ones(1, dtype=torch.int32)}, "The key lengths should be"),
+        ({"key_lengths": torch.ones(4, dtype=torch.int32)[::2]}, "must be contiguous"),
+        ({"head_dim": 96}, "whole heads of 96"),
+        ({"k": normal(2, 0, 128), "v": normal(2, 0, 128)}, "needs keys"),
+    ],
+)
+def test_wrong_tensors_are_refused(change, message):
+    problem = Problem(normal(2, 5, 128), normal(2, 9, 128), normal(2, 9, 128), 128, "int8")
+    problem.check()
+    with pytest.raises(KernelError, match=message):
+        problem._replace(**change).check()
+
+
+def test_opcheck(device):
+    q, k, v = (x.contiguous() for x in normal(2, 9, 3 * 128).to(device).chunk(3, -1))
+    lengths = torch.tensor([4, 9], dtype=torch.int32, device=device)
+    out = DENSE.allocate(q, q.shape, q.dtype)
+    out.dense.zero_()
+    assert opcheck("attention", Problem(q, k, v, 128, "int8", key_lengths=lengths), out)

@@ -5,10 +5,8 @@ import torch.nn.functional as F
 from surgery.errors import KernelError
 from surgery.ops import selftest
 from surgery.ops.activation import activation
-from surgery.ops.attention_wide import attention_wide
-from surgery.ops.operand import DENSE
 from tests.ops.compare import DTYPES, assert_equal, error, moved, normal, poison, store_for
-from tests.ops.test_attention import exact
+from tests.ops.test_attention import attend, exact
 
 gpu = pytest.mark.gpu
 
@@ -23,7 +21,7 @@ def check(q, k, v):
     """About as exact as PyTorch's own kernel, and in no row far off."""
     q, k, v = moved((q, k, v), "cuda")
     poison()
-    found, expected = attention_wide(q, k, v, DENSE).dense, exact(q, k, v)
+    found, expected = attend("bf16", q, k, (v,)).dense, exact(q, k, v)
     heads = (x.contiguous().unflatten(-1, (-1, 128)).transpose(1, 2) for x in (q, k, v))
     stock = F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
     eps = torch.finfo(q.dtype).eps
@@ -34,8 +32,8 @@ def check(q, k, v):
 
 def test_the_reference_and_its_place_in_the_self_test():
     q, k, v = normal(2, 50, 3 * 256).chunk(3, -1)
-    assert error(attention_wide(q, k, v, DENSE).dense, exact(q, k, v)) < 0.002
-    sound = selftest.wide_attention_check(torch.bfloat16)
+    assert error(attend("bf16", q, k, (v,)).dense, exact(q, k, v)) < 0.002
+    sound = selftest.attention_check(torch.bfloat16, "bf16", 128, False)
     with pytest.raises(KernelError, match="stock_attention=True"):
         selftest.verify(sound._replace(kernel=lambda *x: 1.02 * sound.reference(*x)), torch.device("cpu"))
 
@@ -77,7 +75,7 @@ def test_no_drift_over_75600_keys():
 def test_a_nan_stays_in_its_row():
     q, k, v = normal(1, 300, 3 * 128 * 70).cuda().chunk(3, -1)  # more sets of queries than SMs
     q[0, 5, 0] = torch.nan
-    found = attention_wide(q, k, v, DENSE).dense.isnan()
+    found = attend("bf16", q, k, (v,)).dense.isnan()
     assert found[0, 5, :128].all() and found.sum() == 128
 
 
@@ -86,8 +84,8 @@ def test_a_nan_stays_in_its_row():
 def test_stores_what_the_quantizer_would(form):
     q, k, v = normal(2, 333, 3 * 256).cuda().chunk(3, -1)
     store, rest = moved(store_for(form, 0.6), "cuda"), normal(2, 333, 336).cuda()
-    expected = activation(torch.cat([attention_wide(q, k, v, DENSE).dense, rest], -1), store)
+    expected = activation(torch.cat([attend("bf16", q, k, (v,)).dense, rest], -1), store)
     poison()
-    into = store.allocate(q, (2, 333, 256 + 336), q.dtype)
+    into = store.allocate(q, (2, 333, 256 + 336), q.dtype).operand
     activation(rest, store._replace(into=into, column=256))
-    assert_equal(attention_wide(q, k, v, store._replace(into=into)), expected)
+    assert_equal(attend("bf16", q, k, (v,), store._replace(into=into)), expected)

@@ -12,15 +12,17 @@ import torch
 import torch.nn.functional as F
 
 from surgery import formats
+from surgery.cuda import driver
 from surgery.errors import KernelError, OptionError
-from surgery.ops import attention_cudnn
-from surgery.ops.attention import attention_fp8, attention_int8
-from surgery.ops.operand import DENSE
+from surgery.ops.attention import attention, backend
+from surgery.ops.attention import cudnn as attention_cudnn
+from surgery.ops.attention.problem import Problem
+from surgery.ops.records import DENSE
 from tests.ops import interpreter
 from tests.ops.gemm_cases import move
 
-attention_triton = pytest.importorskip("surgery.ops.attention_triton")
-parameters = pytest.importorskip("surgery.ops.triton_launch").parameters
+attention_triton = pytest.importorskip("surgery.ops.attention.triton")
+binary_of = pytest.importorskip("surgery.cuda.triton").binary_of
 needs_cudnn = pytest.mark.skipif(importlib.util.find_spec("cudnn") is None, reason="needs the `cudnn` extra")
 SCALES = torch.tensor([5.0, 6.0, 7.0]) / 448
 # Rounding P to E4M3, which the references do not, moves a result on normal data by 2.7%.
@@ -49,8 +51,8 @@ def error(actual, expected):
 
 
 def fp8_reference(q8, k8, v):
-    bits = formats.to_bits(SCALES)
-    return attention_fp8(q8.flatten(2), k8.flatten(2), (v.float().flatten(2),), bits, v.shape[3], DENSE).dense
+    problem = Problem(q8.flatten(2), k8.flatten(2), v.float().flatten(2), v.shape[3], "fp8")
+    return attention(problem._replace(scales=formats.to_bits(SCALES)), DENSE).dense
 
 
 @pytest.mark.gpu
@@ -64,11 +66,13 @@ class TestTriton:
         return torch.bfloat16
 
     @staticmethod
-    def run(device, q, k, v, scales=None):
+    def run(device, q, k, v, scales=None, lengths=None):
         """Writes between two other heads' columns, which must stay as they are."""
         wide = torch.full((*q.shape[:2], q.shape[2] + 2, q.shape[3]), 7.0, dtype=v.dtype, device=device)
         out = wide[:, :, 1:-1]
-        attention_triton.run(*(move(x, device) for x in (q, k, v)), out, move(scales, device))
+        attention_triton.run(
+            *(move(x, device) for x in (q, k, v)), out, move(scales, device), move(lengths, device)
+        )
         assert (wide[:, :, [0, -1]] == 7).all()
         return out
 
@@ -77,12 +81,12 @@ class TestTriton:
     def test_int8(self, device, dtype, head_dim, queries, keys):
         q, k, v = strided(2, queries, keys, head_dim, dtype)
         flat = [x.float().flatten(2) for x in (q, k, v)]
-        expected = attention_int8(*flat[:2], (flat[2],), head_dim, DENSE).dense
+        expected = attention(Problem(*flat, head_dim, "int8"), DENSE).dense
         assert error(self.run(device, q, k, v), expected) < P_ROUNDING
 
     @pytest.mark.parametrize(("queries", "keys"), LENGTHS)
     def test_static_fp8(self, device, dtype, queries, keys):
-        if attention_triton.triton_jit.capability(0) < 89:
+        if driver.capability(0) < 89:
             pytest.skip("needs FP8")
         q, k, v = strided(2, queries, keys, 128, dtype)
         q, k = to_e4m3(q, SCALES[0]), to_e4m3(k, SCALES[1])
@@ -104,12 +108,57 @@ class TestTriton:
         out = self.run(device, q * 0, k, v + 3)
         torch.testing.assert_close(out[0, 0].cpu().float(), (v + 3).float().mean((0, 1)), rtol=0.01, atol=0)
 
-    def test_wrong_tensors_are_refused(self, device, dtype):
-        q, k, v = strided(1, 8, 8, 32, dtype)
-        with pytest.raises(OptionError, match="heads of 64 or 128"):
-            self.run(device, q, k, v)
-        with pytest.raises(KernelError, match="V should be"):
-            self.run(device, q, k, v[:, :4])
+    @pytest.mark.parametrize(("kind", "limit"), [("int8", 0.05), ("fp8", 0.07)])
+    def test_key_lengths(self, device, dtype, kind, limit):
+        if kind == "fp8" and driver.capability(0) < 89:
+            pytest.skip("needs FP8")
+        lengths = torch.tensor([0, 1, 64, 131, 999], dtype=torch.int32)
+        q, k, v = (x[:, :, :1] for x in strided(5, 40, 200, 128, dtype))
+        seen = torch.arange(200) < lengths[:, None]
+        heads = (x.double().transpose(1, 2) for x in (q, k, v))
+        expected = F.scaled_dot_product_attention(*heads, seen[:, None, None]).transpose(1, 2)
+
+        def run(k, v):
+            if kind == "int8":
+                return self.run(device, q, k, v, None, lengths)
+            codes = to_e4m3(q, SCALES[0]), to_e4m3(k, SCALES[1])
+            return self.run(device, *codes, v, formats.to_bits(SCALES), lengths)
+
+        found = run(k, v)
+        assert not found[0].any()
+        for sample in range(1, 5):
+            assert error(found[sample, None], expected[sample, None]) < limit, sample
+        padding = ~seen[:, :, None, None]
+        assert torch.equal(run(k.masked_fill(padding, torch.nan), v.masked_fill(padding, torch.inf)), found)
+
+    def test_a_misaligned_result_is_refused(self, device, dtype):
+        q, k, v = move(strided(1, 8, 8, 64, dtype), device)
+        with pytest.raises(KernelError, match="16-byte-aligned rows"):
+            attention_triton.run(q, k, v, q.new_empty(1, 8, 2, 72)[..., 1:65], None, None)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "head_dim", "key_lengths", "expected"),
+    [
+        (90, "bf16", 128, True, "hopper"),
+        (90, "int8", 64, False, "triton"),
+        (100, "fp8", 128, False, "cudnn"),
+        (100, "fp8", 128, True, "triton"),
+        (120, "fp8", 128, False, "triton"),
+        (89, "int8", 32, False, OptionError("heads of 64 or 128")),
+        (80, "fp8", 128, False, OptionError("needs an Ada")),
+        (100, "bf16", 128, False, OptionError("needs Hopper")),
+    ],
+)
+def test_each_gpu_gets_its_kernel(monkeypatch, capability, kind, head_dim, key_lengths, expected):
+    monkeypatch.setattr(driver, "capability", lambda device: capability)
+    monkeypatch.setattr("surgery.ops.attention.importlib.util.find_spec", lambda name: name)
+    arguments = (kind, torch.device("cuda"), head_dim, key_lengths)
+    if isinstance(expected, str):
+        assert backend.__wrapped__(*arguments) == expected
+    else:
+        with pytest.raises(OptionError, match=str(expected)):
+            backend.__wrapped__(*arguments)
 
 
 def test_triton_code_in_the_interpreter():
@@ -118,9 +167,9 @@ def test_triton_code_in_the_interpreter():
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100, 103, 120, 121])
 def test_triton_compiles_to_8_bit_tensor_cores_and_fits(capability):
-    for dtype, head_dim, static in attention_triton.variants(capability):
-        kernels = attention_triton.compile_for(capability, dtype, head_dim, static)
-        assert all(kernel.metadata.shared <= 101_376 and parameters(kernel) for kernel in kernels)
+    for dtype, head_dim, static, lengths in attention_triton.variants(capability):
+        kernels = attention_triton.compile_for(capability, dtype, head_dim, static, lengths)
+        assert all(kernel.metadata.shared <= 101_376 and binary_of(kernel) for kernel in kernels)
         multiplies = " ".join(re.findall(r"\S*mma\S*", kernels[-1].asm["ptx"]))
         assert static or re.search(r"\.s8|kind::i8", multiplies)
         assert capability == 80 or re.search(r"e4m3|f8f6f4", multiplies)
@@ -145,9 +194,9 @@ class TestCudnn:
     def test_e4m3_result_in_a_wider_operand(self, queries, keys):
         inputs, expected = self.case(queries, keys)
         wide = torch.zeros(2, queries, 5, 128, dtype=torch.uint8, device="cuda")
-        scale = torch.tensor([2 / 2688], device="cuda")
-        attention_cudnn.run(*inputs, wide[:, :, :2], formats.to_bits(scale), 6.0)
-        assert error(formats.decode_e4m3(wide[:, :, :2]) * 6 * scale, expected) < 2**0.5 * P_ROUNDING
+        scale = torch.tensor([2 / 448], device="cuda")
+        attention_cudnn.run(*inputs, wide[:, :, :2], formats.to_bits(scale))
+        assert error(formats.decode_e4m3(wide[:, :, :2]) * scale, expected) < 2**0.5 * P_ROUNDING
         assert not wide[:, :, 2:].any()
 
     def test_16_bit_result_from_a_replayed_graph(self):

@@ -18,7 +18,7 @@ def every_code_and_scale(rows, width):
 def test_16_bits_hold_every_product_exactly(device, dtype):
     codes = formats.pack_nibbles(torch.arange(16, dtype=torch.uint8).repeat(127, 4))
     scales = torch.arange(127, dtype=torch.uint8)[:, None].expand(127, 4)
-    sizes = torch.tensor(formats.E2M1_VALUES, dtype=torch.float64)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
     expected = torch.cat([sizes, -sizes]).repeat(4) * scales[:, :1].view(torch.float8_e4m3fn).double()
     found = expand(codes.to(device), formats.swizzle(scales).to(device), dtype)
     assert torch.equal(found.cpu().double(), expected)

@@ -10,17 +10,33 @@ import torch
 import torch.nn.functional as F
 
 from surgery import formats
+from surgery.cuda import driver, recording
 from surgery.errors import KernelError, OptionError
 from surgery.ops.activation import activation
 from surgery.ops.expand import expand
-from surgery.ops.gemm import linear, product_reference
-from surgery.ops.operand import Modulation, Operand, Store
-from surgery.ops.store import dequantize, write_reference
+from surgery.ops.gemm import Gemm, product_reference
+from surgery.ops.gemm.problem import Call, checked
+from surgery.ops.records import (
+    DENSE,
+    PLAIN,
+    Destination,
+    Epilogue,
+    Modulation,
+    Operand,
+    Residual,
+    Store,
+    Weight,
+)
+from surgery.ops.store import dequantize
 from tests.ops import interpreter
+from tests.ops.compare import assert_equal, opcheck
 from tests.ops.gemm_cases import (
+    GELU,
     ROUTES,
+    added_to,
     assert_agree,
     check,
+    linear,
     make_case,
     make_input,
     make_low_rank,
@@ -28,8 +44,8 @@ from tests.ops.gemm_cases import (
     make_weight,
     move,
     poisoned,
+    quantized,
     reference,
-    scale_bits,
 )
 
 BF16 = torch.bfloat16
@@ -59,40 +75,70 @@ def test_reference_approximates_the_unquantized_product(route):
 def test_reference_epilogues_equal_the_separate_ops(format):
     x, weight = make_case(NVFP4_MODE, (2, 9, 64), 80, BF16)
     rows = Modulation(torch.randn(2, 6, 80), formats.to_bits(torch.randn(6, 80)))
-    for options in (
-        {"gelu": True, "store": make_store(format, dense=True)},
-        {"residual": torch.randn(2, 9, 80).to(BF16), "modulation": rows, "gate": 5},
-    ):
-        fused = linear(x, weight, BF16, **options)
-        separate = linear(x, weight, BF16, fuse_epilogue=False, **options)
-        torch.testing.assert_close(fused, separate, rtol=0, atol=0)
+    product, gated = linear(x, weight, BF16).dense, added_to(torch.randn(2, 9, 80).to(BF16), rows, 5)
+    for epilogue, store in ((GELU, make_store(format, dense=True)), (gated, DENSE)):
+        fused = linear(x, weight, BF16, epilogue=epilogue, to=store)
+        assert_equal(fused, activation(product, store, epilogue))
+
+
+def test_reference_reads_a_resident_expansion():
+    x, weight = make_case(FP8_MODE, (1, 9, 64), 32, BF16)
+    other = make_weight(32, 64, BF16)
+    resident = weight._replace(expanded=expand(other.codes, other.block_scales, torch.uint8))
+    assert_equal(linear(x, resident, BF16), linear(x, other._replace(bias=weight.bias), BF16))
+    dense = Operand(torch.randn(1, 9, 64).to(BF16))  # which multiplies the exact codes, as on a GPU
+    assert_equal(linear(dense, resident, BF16), linear(dense, weight, BF16))
+
+
+def test_reference_gives_a_uniform_weight_its_first_scale():
+    x, weight = make_case(FP8_MODE, (1, 9, 64), 32, BF16, gains=(1.0, 4.0), bias=False)
+    first, second = linear(x, weight, BF16).dense.chunk(2, -1)
+    found = linear(x, weight._replace(uniform=True), BF16).dense
+    assert torch.equal(found, torch.cat([first, second / 4], -1))
 
 
 def test_misuse_is_named():
     x, weight = make_case(NVFP4_MODE, (1, 4, 64), 32, BF16)
-    with pytest.raises(OptionError, match="auto, cublas, triton"):
-        linear(x, weight, BF16, backend="cutlass")
     with pytest.raises(ValueError, match="64 features, and the weight 128"):
         linear(x, make_weight(32, 128, BF16), BF16)
-    with pytest.raises(ValueError, match="without an input scale"):
-        linear(x, weight._replace(alpha=None), BF16)
+    with pytest.raises(ValueError, match="needs its scale"):
+        linear(x._replace(scale=None), weight, BF16)
     with pytest.raises(ValueError, match="FP8 layer"):
         linear(x, make_weight(32, 64, BF16, "fp8"), BF16)
-    with pytest.raises(ValueError, match="no GELU"):
-        linear(x, weight, BF16, gelu=True, residual=torch.zeros(1, 4, 32))
+    with pytest.raises(ValueError, match="no activation"):
+        linear(x, weight, BF16, epilogue=Epilogue("gelu", Residual(torch.zeros(1, 4, 32))))
+
+
+def test_binding_names_what_no_gpu_can_run():
+    bind, weight = pytest.importorskip("surgery.ops.gemm.select").bind, make_weight(32, 64, BF16)
+    with pytest.raises(OptionError, match="'cutlass' is not one of auto"):
+        bind(weight, BF16, "cutlass")
+    with pytest.raises(OptionError, match="bfloat16 or float16"):
+        bind(weight, torch.float32, "auto")
+    for change, message in (
+        ({}, "on cpu cannot run on a GPU"),
+        ({"scale": torch.ones(1)}, "`scale` should be torch.int32"),
+        ({"bias": weight.bias[:16]}, "`bias` should be"),
+        ({"block_scales": weight.block_scales[:64]}, "`block_scales` should be"),
+        ({"expanded": weight.codes}, "`expanded` should be"),
+        ({"codes": weight.codes.T}, "`codes` must be contiguous"),
+    ):
+        with pytest.raises(KernelError, match=message):
+            bind(weight._replace(**change), BF16, "auto")
 
 
 def test_traces_whole(device):
     x, weight = (move(part, device) for part in make_case(FP8_MODE, (1, 129, 128), 256, BF16))
     store = move(make_store("e4m3", dense=True), device)
 
+    gemm = Gemm(BF16, "triton")
+
     def step(x):
-        return linear(x, weight, BF16, backend="triton", gelu=True, store=store)
+        return gemm(x, weight, GELU, store)
 
     traced = torch.compile(step, fullgraph=True, backend="aot_eager")(x)
-    torch.testing.assert_close(traced, step(x), rtol=0, atol=0)
-    arguments = (x.codes, None, *weight, BF16, "triton", True, *[None] * 6)
-    torch.library.opcheck(torch.ops.surgery.gemm, (*arguments, *traced, store.scale, 6.0, 0))
+    assert_equal(traced, step(x))
+    assert opcheck("gemm", x, weight, None, GELU, Destination(*traced), BF16, "triton")
 
 
 def test_gpu_code_in_the_interpreter():
@@ -124,7 +170,7 @@ class TestBackends:
         if rows:
             check(device, x, weight, dtype, backend)
         else:
-            x = Operand(*(None if t is None else t[:, :0] if t.ndim == 3 else t[:0] for t in x))
+            x = Operand(*(None if t is None else t[:, :0] if t.ndim == 3 else t[:0] for t in x[:3]), *x[3:])
             assert linear(move(x, device), move(weight, device), dtype).dense.shape == (1, 0, 12)
 
     @pytest.mark.parametrize("format", ["e4m3", "nvfp4"])
@@ -134,23 +180,21 @@ class TestBackends:
             pytest.skip("slow in the interpreter")
         x, weight = make_case((format, "nvfp4"), (1, rows, 128), 336, dtype)
         store = poisoned(make_store(format, dense=True), (1, rows, 336), dtype)
-        out = move(check(device, x, weight, dtype, backend, gelu=True, store=store), "cpu")
+        out = move(check(device, x, weight, dtype, backend, epilogue=GELU, to=store), "cpu")
         assert not out.codes[..., 336 // (2 if format == "nvfp4" else 1) :].any()
         if format == "nvfp4":
             scales = formats.unswizzle(out.block_scales)
             assert not scales[rows:].any() and not scales[:, 21:].any()
         # Given its own dense result, the kernel's quantization is the reference's, bit for bit.
-        again = store.allocate(out.dense, out.dense.shape, dtype)
-        write_reference(out.dense, *again, store.scale, store.factor, 0)
-        torch.testing.assert_close(out, again, rtol=0, atol=0)
+        assert_equal(out, quantized(out.dense, store._replace(into=None)))
 
     @pytest.mark.parametrize("format", ["e4m3", "nvfp4"])
     @pytest.mark.parametrize(("column", "columns"), [(128, 336), (64, 128), (48, 64), (0, 48)])
     def test_store_at_a_column_leaves_the_others(self, device, dtype, backend, format, column, columns):
         x, weight = make_case((format, "nvfp4"), (2, 70, 128), columns, dtype)
         store = poisoned(make_store(format), (2, 70, 464), dtype)._replace(column=column)
-        out = move(check(device, x, weight, dtype, backend, gelu=True, store=store), "cpu")
-        written = ~dequantize(out, store, 464).isnan()
+        out = move(check(device, x, weight, dtype, backend, epilogue=GELU, to=store), "cpu")
+        written = ~dequantize(out, 464).isnan()
         assert written[..., column : column + columns].all()
         assert written.sum() == 2 * 70 * columns
 
@@ -161,9 +205,9 @@ class TestBackends:
         values[0, 3] = 0
         store = make_store(format, amax=0.3)
         out = check(
-            device, make_input(values, format, weight), weight, dtype, backend, gelu=True, store=store
+            device, make_input(values, format, weight), weight, dtype, backend, epilogue=GELU, to=store
         )
-        result = dequantize(move(out, "cpu"), store, 128)
+        result = dequantize(move(out, "cpu"), 128)
         assert result.max() == pytest.approx(0.3) and not result[0, 3].any()
 
     @pytest.mark.parametrize(
@@ -172,12 +216,12 @@ class TestBackends:
     )
     def test_gate_and_residual(self, device, dtype, backend, batch, gates, table):
         x, weight = make_case(FP8_MODE, (batch, 70, 128), 336, dtype)
-        options = {"residual": torch.randn(batch, 90, 400).to(dtype)[:, 20:, 32:368]}
+        stream, rows = torch.randn(batch, 90, 400).to(dtype)[:, 20:, 32:368], None
         if gates:
             bits = formats.to_bits(torch.randn(gates[-1], 336)) if table else None
             values = torch.randn(*gates, 336).to(torch.float32 if table else dtype)
-            options |= {"modulation": Modulation(values, bits), "gate": 2}
-        check(device, x, weight, dtype, backend, **options)
+            rows = Modulation(values, bits)
+        check(device, x, weight, dtype, backend, epilogue=added_to(stream, rows, 2))
 
     def test_strided_and_misaligned_input(self, device, dtype, backend):
         weight = make_weight(64, 128, dtype)
@@ -186,10 +230,12 @@ class TestBackends:
             check(device, Operand(values), weight, dtype, backend)
 
     def test_later_calls_of_a_kind_read_their_own_tensors(self, device, dtype, backend):
+        gemm = Gemm(dtype, backend)
         for offset in (0, 8, 1, 0):  # equal shapes and strides, and once an address that needs a copy
             x, weight = make_case(FP8_MODE, (1, 40, 128), 64, dtype)
             stream = torch.randn(1, 40, 80).to(dtype)[..., offset : offset + 64]
-            check(device, x, weight, dtype, backend, residual=stream)
+            found = gemm(*move((x, weight, added_to(stream)), device))
+            assert_agree(found, reference(x, weight, dtype, added_to(stream)), device == "cuda")
 
     def test_resident_expansion_is_what_is_read(self, device, dtype, backend):
         x, weight = make_case(FP8_MODE, (1, 40, 128), 64, dtype)
@@ -197,25 +243,26 @@ class TestBackends:
             codes=torch.zeros_like(weight.codes),
             expanded=expand(weight.codes, weight.block_scales, torch.uint8),
         )
-        out = linear(move(x, device), move(resident, device), dtype, backend=backend)
+        out = linear(move(x, device), move(resident, device), dtype, backend)
         assert_agree(out, reference(x, weight, dtype), fast_accumulation=True)
 
     @pytest.mark.parametrize("route", [FP8_MODE, NVFP4_MODE], ids=str)
     def test_unscaled_sums_do_not_overflow_float16(self, device, backend, route):
         weight = make_weight(64, 512, torch.float16)
         x = make_input(torch.full((1, 8, 512), 5.0).half(), route[0], weight)
-        assert (product_reference(x, weight) / formats.from_bits(weight.alpha)).abs().max() > 1e7
+        scale = formats.from_bits(weight.scale) * formats.from_bits(x.scale)
+        assert (product_reference(x, weight) / scale).abs().max() > 1e7
         check(device, x, weight, torch.float16, backend)
 
     def test_wrong_tensors_are_refused(self, device, dtype, backend):
         x, weight = (move(part, device) for part in make_case(FP8_MODE, (1, 8, 64), 64, dtype))
         stream = torch.zeros(1, 8, 64, dtype=dtype, device=device)
         with pytest.raises(KernelError, match="The residual should be"):
-            linear(x, weight, dtype, backend=backend, residual=stream[:, :4])
-        with pytest.raises(KernelError, match="has no row 8"):
-            linear(x, weight, dtype, backend=backend, residual=stream, modulation=Modulation(stream), gate=8)
+            linear(x, weight, dtype, backend, epilogue=added_to(stream[:, :4]))
+        with pytest.raises(KernelError, match=r"The modulation should be .* \[1, 9, 64\]"):
+            linear(x, weight, dtype, backend, epilogue=added_to(stream, Modulation(stream), 8))
         with pytest.raises(KernelError, match="The result should be"):
-            linear(x, weight, dtype, backend=backend, store=Store(into=Operand(stream), column=64))
+            linear(x, weight, dtype, backend, to=Store(into=Operand(stream), column=64))
 
 
 @gpu
@@ -231,27 +278,20 @@ class TestKernel:
         return BF16
 
     @staticmethod
-    def run(device, route, x, weight, dtype, tiling, **options):
-        from surgery.ops import gemm_routes
-        from surgery.ops.gemm_problem import Epilogue
+    def run(device, route, x, weight, dtype, tiling, epilogue=PLAIN, to=DENSE):
+        from surgery.ops.gemm.methods import Method
 
-        store = move(options.get("store", Store()), device)
-        codes, block_scales = move(x.codes, device), move(x.block_scales, device)
-        out = store.allocate(codes, (*codes.shape[:2], len(weight.codes)), dtype)
-        rows = move(options["modulation"], device) if "modulation" in options else (None, None)
-        epilogue = Epilogue(
-            options.get("gelu", False), move(options.get("residual"), device), *rows, options.get("gate"),
-            *out, store.scale, store.factor,
-        )  # fmt: skip
-        call = gemm_routes.Call(route, codes, block_scales, move(weight, device), dtype, epilogue)
-        gemm_routes.execute(call, tiling)
-        assert_agree(out, reference(x, weight, dtype, **options), route == "fp8" and device == "cuda")
+        out = move(to, device).allocate(move(x.codes, device), (*x.codes.shape[:2], len(weight.codes)), dtype)
+        call = Call(move(x, device), move(weight, device), None, move(epilogue, device), out, dtype)
+        Method(route, tiling, True).run(checked(call))
+        expected = reference(x, weight, dtype, epilogue, to)
+        assert_agree(out.operand, expected, route == "fp8" and device == "cuda")
 
     @pytest.mark.parametrize("index", range(3))
     def test_every_tiling_over_several_waves(self, device, dtype, index):
-        from surgery.ops import gemm_triton, triton_jit
+        from surgery.ops.gemm import triton
 
-        tilings = gemm_triton.tilings(triton_jit.capability(0))
+        tilings = triton.tilings(driver.capability(0))
         tiling = tilings[index % len(tilings)]
         rows, columns = (
             (4200, 2384) if device == "cuda" else (1100, 336)
@@ -260,20 +300,20 @@ class TestKernel:
         stream = torch.randn(1, rows, columns).to(dtype)
         gates = Modulation(torch.randn(1, 3, columns).to(dtype))
         self.run(device, "fp8", x, weight, dtype, tiling)
-        self.run(device, "fp8", x, weight, dtype, tiling, gelu=True, store=make_store("e4m3"))
-        self.run(device, "fp8", x, weight, dtype, tiling, residual=stream, modulation=gates, gate=2)
+        self.run(device, "fp8", x, weight, dtype, tiling, epilogue=GELU, to=make_store("e4m3"))
+        self.run(device, "fp8", x, weight, dtype, tiling, added_to(stream, gates, 2))
 
     def test_block_scaled_kernel(self, device, dtype):
         """Before Blackwell only the dot is emulated: loads, scale addressing and epilogue are real."""
-        from surgery.ops import gemm_triton, triton_jit
+        from surgery.ops.gemm import triton
 
-        if triton_jit.capability(0) < 90:
+        if driver.capability(0) < 90:
             pytest.skip("block scales are loaded by TMA")
         x, weight = make_case(NVFP4_MODE, (2, 150, 336), 336, dtype, gains=(1.0, 2.0, 0.5))
         store = poisoned(make_store("nvfp4", dense=True), (2, 150, 336), dtype)
         # Two tiles of scales each way, with shared memory to spare for the decoded operands.
-        tiling = gemm_triton.Tiling(128, 256, 64, 8, 2, 16)
-        self.run(device, "nvfp4", x, weight, dtype, tiling, gelu=True, store=store)
+        tiling = triton.Tiling(128, 256, 64, 8, 2, 16)
+        self.run(device, "nvfp4", x, weight, dtype, tiling, epilogue=GELU, to=store)
 
 
 @gpu
@@ -282,8 +322,8 @@ class TestKernel:
 def test_fused_epilogue_gives_the_unfused_codes(backend, route):
     x, weight = (move(part, "cuda") for part in make_case(route, (1, 1560, 1536), 1024, BF16))
     store = move(make_store(route[0]), "cuda")
-    fused = linear(x, weight, BF16, backend="triton", gelu=True, store=store)
-    unfused = activation(F.gelu(linear(x, weight, BF16, backend=backend).dense, approximate="tanh"), store)
+    fused = linear(x, weight, BF16, "triton", epilogue=GELU, to=store)
+    unfused = activation(F.gelu(linear(x, weight, BF16, backend).dense, approximate="tanh"), store)
     assert_agree(fused, move(unfused, "cpu"))
 
 
@@ -296,17 +336,17 @@ def test_graph_replay_and_side_stream(backend):
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        eager = linear(x, on_device, BF16, backend=backend, gelu=True)
+        eager = linear(x, on_device, BF16, backend, epilogue=GELU)
     side.synchronize()
-    assert_agree(eager, reference(first, weight, BF16, gelu=True), fast_accumulation=True)
+    assert_agree(eager, reference(first, weight, BF16, epilogue=GELU), fast_accumulation=True)
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = linear(x, on_device, BF16, backend=backend, gelu=True)
-        unseen = linear(Operand(None, x.codes[:, :100]), on_device, BF16, backend=backend, gelu=True)
+        out = linear(x, on_device, BF16, backend, epilogue=GELU)
+        unseen = linear(x._replace(codes=x.codes[:, :100]), on_device, BF16, backend, epilogue=GELU)
     x.codes.copy_(second.codes)
     graph.replay()
-    expected = reference(second, weight, BF16, gelu=True)
+    expected = reference(second, weight, BF16, epilogue=GELU)
     assert_agree(out, expected, fast_accumulation=True)
     assert_agree(unseen, Operand(expected.dense[:, :100]), fast_accumulation=True)
 
@@ -315,25 +355,30 @@ def test_graph_replay_and_side_stream(backend):
 def test_first_cuda_work_of_a_thread():
     x, weight = make_case(FP8_MODE, (1, 77, 128), 256, BF16, gains=(1.0, 2.0))
     arguments = move(x, "cuda"), move(weight, "cuda"), BF16
-    linear(*arguments, backend="triton")
+    linear(*arguments, "triton")
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: linear(*arguments, backend="triton"), range(64)))
+        results = list(pool.map(lambda _: linear(*arguments, "triton"), range(64)))
     for result in results:
         assert_agree(result, reference(x, weight, BF16), fast_accumulation=True)
 
 
 @gpu
-def test_auto_times_once_and_remembers(tmp_path, monkeypatch):
-    from surgery.ops import gemm_dispatch, gemm_tuning
-
-    monkeypatch.setenv("SURGERY_CACHE", str(tmp_path))
-    case = make_case(FP8_MODE, (1, 333, 128), 256, BF16)
-    for _ in range(2):  # the second time as a new process, which must not measure
-        monkeypatch.setattr(gemm_dispatch, "_plans", {})
-        monkeypatch.setattr(gemm_tuning, "_choices", {})
-        check("cuda", *case, BF16)
-        monkeypatch.setattr(gemm_tuning, "measure", None)
-        assert [shape.rows for shape in gemm_tuning.choices()] == [333]
+@pytest.mark.parametrize("backend", ["auto", "cublas", "triton"])
+@pytest.mark.parametrize("part", ["codes", "block_scales", "scale", "bias", "expanded", "input scale"])
+def test_a_half_moved_layer_is_refused_and_the_context_lives(backend, part):
+    x, weight = move(make_case(FP8_MODE, (1, 77, 128), 256, BF16), "cuda")
+    weight = weight._replace(expanded=expand(weight.codes, weight.block_scales, torch.uint8))
+    gemm = Gemm(BF16, backend)
+    expected = gemm(x, weight)
+    if part == "input scale":
+        broken = x._replace(scale=x.scale.cpu()), weight
+    else:
+        broken = x, weight._replace(**{part: getattr(weight, part).cpu()})
+    for _ in range(2):  # the refused weight must not count as bound
+        with pytest.raises(KernelError, match="on cpu"):
+            gemm(*broken)
+    torch.cuda.synchronize()
+    assert_equal(gemm(x, weight), expected)
 
 
 @gpu
@@ -342,13 +387,13 @@ def test_offsets_past_32_bits(backend):
     """720p with batched guidance: 151,200 x 15,360 as a result, and then as an input."""
     rows, width = 151_200, 15_360
     x, up = make_case(FP8_MODE, (1, 200, 64), width, BF16)
-    down = make_weight(64, width, BF16)._replace(input_scale=scale_bits(4 / 2688))
+    down = make_weight(64, width, BF16)
     store = make_store("e4m3")
-    tall = Operand(None, x.codes.cuda().repeat(1, rows // 200, 1))
-    hidden = linear(tall, move(up, "cuda"), BF16, backend=backend, gelu=True, store=move(store, "cuda"))
-    last = Operand(None, hidden.codes[:, -200:].cpu())
-    assert_agree(last, reference(x, up, BF16, gelu=True, store=store), fast_accumulation=True)
-    out = linear(hidden, move(down, "cuda"), BF16, backend=backend).dense
+    tall = move(x, "cuda")._replace(codes=x.codes.cuda().repeat(1, rows // 200, 1))
+    hidden = linear(tall, move(up, "cuda"), BF16, backend, epilogue=GELU, to=move(store, "cuda"))
+    last = hidden._replace(codes=hidden.codes[:, -200:].cpu(), scale=hidden.scale.cpu())
+    assert_agree(last, reference(x, up, BF16, epilogue=GELU, to=store), fast_accumulation=True)
+    out = linear(hidden, move(down, "cuda"), BF16, backend).dense
     assert torch.equal(out[:, -200:], out[:, :200])
     expected = product_reference(last, down)
     assert (out[:, -200:].cpu() - expected).norm() / expected.norm() < 0.02
@@ -360,8 +405,8 @@ def test_residual_whose_strides_span_32_bits():
     stream = torch.randn(2, 70, 336).to(BF16)
     spread = torch.empty(2**32 + stream[0].numel(), dtype=BF16, device="cuda")
     spread = spread.as_strided(stream.shape, (2**32, 336, 1)).copy_(stream)
-    out = linear(move(x, "cuda"), move(weight, "cuda"), BF16, backend="triton", residual=spread)
-    assert_agree(out, reference(x, weight, BF16, residual=stream), fast_accumulation=True)
+    out = linear(move(x, "cuda"), move(weight, "cuda"), BF16, "triton", epilogue=added_to(spread))
+    assert_agree(out, reference(x, weight, BF16, added_to(stream)), fast_accumulation=True)
 
 
 @gpu
@@ -370,11 +415,11 @@ def test_all_positive_sum_is_no_worse_than_the_library():
     rows, columns, depth = 2048, 2048, 13_824
     a, b = (formats.encode_e4m3(torch.rand(size, depth, device="cuda") * 448) for size in (rows, columns))
     one = torch.ones(1, device="cuda")
-    weight = make_weight(16, 64, BF16, "fp8", bias=False)._replace(codes=b, alpha=formats.to_bits(one))
+    weight = Weight(b, None, formats.to_bits(one))
     exact = formats.decode_e4m3(a).double() @ formats.decode_e4m3(b).double().T
     e4m3 = torch.float8_e4m3fn
     library = torch._scaled_mm(a.view(e4m3), b.view(e4m3).T, one, one, out_dtype=BF16, use_fast_accum=True)
-    ours = linear(Operand(None, a[None]), move(weight, "cuda"), BF16, backend="triton").dense[0]
+    ours = linear(Operand(codes=a[None], scale=weight.scale), weight, BF16, "triton").dense[0]
     errors = [((result - exact).norm() / exact.norm()).item() for result in (ours, library)]
     print(f"relative error: Triton {errors[0]:.4f}, library {errors[1]:.4f}")
     assert errors[0] <= 1.01 * errors[1]
@@ -387,8 +432,28 @@ def test_low_rank_term(device, backend, rank, parts):
     low_rank, residual = make_low_rank(2, 40, 384, rank, parts, BF16), torch.randn(2, 40, 384).to(BF16)
     pairs = zip(low_rank.low.float().chunk(parts, 2), low_rank.up.float().chunk(parts), strict=True)
     y = product_reference(x, weight) + torch.cat([low @ up.T for low, up in pairs], 2)
-    for options, expected in (({}, y), ({"residual": move(residual, device)}, y + residual)):
-        found = linear(
-            *move((x, weight), device), BF16, backend=backend, low_rank=move(low_rank, device), **options
-        )
+    for options, expected in (({}, y), ({"epilogue": added_to(move(residual, device))}, y + residual)):
+        found = linear(*move((x, weight), device), BF16, backend, low_rank=move(low_rank, device), **options)
         assert (found.dense.cpu() - expected).norm() < 0.005 * expected.norm()
+
+
+@gpu
+@pytest.mark.parametrize("backend", ["fixed", "triton", "cublas"])
+def test_a_recording_follows_its_inputs(backend):
+    """Each back end passes addresses in its own way: in a struct, as Triton's arguments, or as tensors."""
+    x, weight = move(make_case(FP8_MODE, (2, 70, 128), 256, BF16), "cuda")
+    gemm = Gemm(BF16, backend)
+
+    def new_inputs():
+        codes = make_input(torch.randn(2, 70, 128).to(BF16), "e4m3", weight).codes
+        return [part.cuda() for part in (codes, torch.randn(2, 70, 256).to(BF16), torch.randn(2, 3, 256))]
+
+    def step(codes, stream, gates):
+        return gemm(x._replace(codes=codes), weight, added_to(stream, Modulation(gates), 2)).dense
+
+    first, second = new_inputs(), new_inputs()
+    weights = [lambda part=part: part for part in (*weight[:4], x.scale)]
+    step(*first)
+    _, recorded = recording.record(lambda: step(*first), first, weights)
+    for inputs in (second, second, first):
+        assert torch.equal(recorded(inputs, [part.data_ptr() for part in inputs], True), step(*inputs))

@@ -1,33 +1,48 @@
+import functools
+
 import pytest
 import torch
 
 from surgery import formats
-from surgery.ops import gemm_dispatch, gemm_hopper, gemm_tuning
-from surgery.ops.gemm import linear
-from surgery.ops.operand import Modulation
+from surgery.ops.activation import activation
+from surgery.ops.gemm import hopper
+from surgery.ops.records import Modulation
+from tests.ops import gemm_cases
 from tests.ops.compare import assert_equal, poison
-from tests.ops.gemm_cases import check, make_case, make_low_rank, make_store, move, poisoned, taped_pair
+from tests.ops.gemm_cases import (
+    GELU,
+    added_to,
+    make_case,
+    make_low_rank,
+    make_store,
+    move,
+    poisoned,
+    recorded_pair,
+)
 
 gpu = pytest.mark.gpu
 ROUTE = ("e4m3", "nvfp4")
 BF16 = torch.bfloat16
+check = functools.partial(gemm_cases.check, backend="fixed")
+linear = functools.partial(gemm_cases.linear, backend="fixed")
 
 
 @pytest.fixture(autouse=True)
-def hopper_wins(monkeypatch):
-    def choose(shape, candidates):
-        if torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("needs Hopper")
-        return next(name for name in candidates if name.startswith("hopper"))
-
+def launches(request, monkeypatch):
+    """The tilings launched. A GPU test fails if the fixed rule never came to the Hopper kernel."""
     torch.manual_seed(0)
-    monkeypatch.setattr(gemm_dispatch, "_plans", {})
-    monkeypatch.setattr(gemm_tuning, "choose", choose)
+    on_gpu = request.node.get_closest_marker("gpu")
+    if on_gpu and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    tilings, launch = [], hopper.Tiling.launch
+    monkeypatch.setattr(hopper.Tiling, "launch", lambda *call: (tilings.append(call[0]), launch(*call)))
+    yield tilings
+    assert tilings or not on_gpu
 
 
 @pytest.mark.parametrize(("rows", "channels"), [(4608, 3072), (1536, 3072), (1560, 5120), (32760, 13824)])
 def test_tilings_fill_the_last_wave(rows, channels):
-    tokens = gemm_hopper.tiling_for(132, rows, channels).tokens
+    tokens = hopper.tiling_for(132, rows, channels).tokens
     waves = -(-(-(-rows // tokens) * channels // 128) // 132)
     assert rows * channels / (waves * 132 * tokens * 128) > 0.89
 
@@ -45,12 +60,10 @@ def test_segments_and_a_padded_depth(rows, dtype):
 def test_gelu_stores_at_a_column(form):
     store = poisoned(make_store(form, dense=True), (2, 77, 128 + 256), BF16)._replace(column=128)
     x, weight = make_case(ROUTE, (2, 77, 256), 256, BF16)
-    found, expected = (
-        linear(*move((x, weight), "cuda"), BF16, gelu=True, store=move(store, "cuda"), fuse_epilogue=fused)
-        for fused in (True, False)
-    )
-    assert_equal(found, expected)
-    check("cuda", x, weight, BF16, gelu=True, store=make_store(form))
+    case = move((x, weight), "cuda")
+    found = linear(*case, BF16, epilogue=GELU, to=move(store, "cuda"))
+    assert_equal(found, activation(linear(*case, BF16).dense, move(store, "cuda"), GELU))
+    check("cuda", x, weight, BF16, epilogue=GELU, to=make_store(form))
 
 
 @gpu
@@ -59,24 +72,26 @@ def test_gelu_stores_at_a_column(form):
 def test_gate_and_residual(rows, gate_dtype):
     x, weight = make_case(ROUTE, (rows[0], 150, 256), 256, BF16)
     table = formats.to_bits(torch.randn(6, 256)) if gate_dtype == BF16 else None
-    options = {
-        "residual": torch.randn(rows[0], 160, 256).to(BF16)[:, 10:],
-        "modulation": Modulation(torch.randn(*rows, 6, 256).to(gate_dtype), table),
-    }
-    check("cuda", x, weight, BF16, gate=5, **options)
-    check("cuda", x, weight, BF16, residual=options["residual"])
+    stream = torch.randn(rows[0], 160, 256).to(BF16)[:, 10:]
+    gates = Modulation(torch.randn(*rows, 6, 256).to(gate_dtype), table)
+    check("cuda", x, weight, BF16, epilogue=added_to(stream, gates, 5))
+    check("cuda", x, weight, BF16, epilogue=added_to(stream))
 
 
 @gpu
 @pytest.mark.parametrize("tokens", range(64, 257, 16))
-def test_every_tiling_equals_the_triton_kernel(monkeypatch, tokens):
+def test_every_tiling_equals_the_triton_kernel(monkeypatch, launches, tokens):
+    from surgery.ops.gemm import select
+
     # Several tiles a block, so that the rings wrap and the epilogue overlaps the next product.
-    monkeypatch.setattr(gemm_hopper, "tiling_for", lambda *_: gemm_hopper.Tiling(tokens, 2))
+    monkeypatch.setattr(select, "_choice", select._choice.__wrapped__)
+    monkeypatch.setattr(hopper, "tiling_for", lambda *_: hopper.Tiling(tokens, 2))
     x, weight = move(make_case(ROUTE, (1, 4100, 1152), 3072, BF16), "cuda")
     expected = linear(x, weight, BF16, backend="triton")
     for _ in range(5):
         poison()
         assert_equal(linear(x, weight, BF16), expected)
+    assert launches == [(tokens, 2)] * 5
 
 
 @gpu
@@ -86,17 +101,15 @@ def test_low_rank_term_joins_the_accumulator(dtype, rank, parts, channels):
     x, weight = make_case(ROUTE, (2, 2700, 256), channels, dtype)
     low_rank = make_low_rank(2, 2700, channels, rank, parts, dtype)
     check("cuda", x, weight, dtype, low_rank=low_rank)
-    check("cuda", x, weight, dtype, low_rank=low_rank, gelu=True, store=make_store("e4m3"))
+    check("cuda", x, weight, dtype, low_rank=low_rank, epilogue=GELU, to=make_store("e4m3"))
 
 
 @gpu
 @pytest.mark.parametrize("rows", [1, 8200])  # a few blocks with no time to spare; several tiles a block
 @pytest.mark.parametrize(("channels", "depth"), [(128, 16), (384, 336), (3072, 4112)])
-def test_a_taped_product_expands_the_next_weight(rows, channels, depth):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
-    expected, replay, launches = taped_pair(rows, channels, depth)
-    assert launches == 3
-    for _ in range(3):
+def test_a_recorded_product_expands_the_next_weight(rows, channels, depth):
+    expected, replay, steps = recorded_pair(rows, channels, depth)
+    assert steps == 3
+    for with_nans in (False, True, False):
         poison()
-        torch.testing.assert_close(replay(), expected, rtol=0, atol=0)
+        torch.testing.assert_close(replay(poisoned=with_nans), expected, rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""The GEMM on GPUs that are not here: what compiles, what the library accepts, and what `auto` remembers."""
+"""The GEMM on GPUs that are not here: what compiles, and what the library accepts."""
 
 import re
 import subprocess
@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from surgery import formats
-from surgery.ops import gemm_cublas, gemm_tuning
-from surgery.ops.gemm_problem import Product
+from surgery import formats, torch_private
+from surgery.ops.gemm import cublas
+from surgery.ops.gemm.problem import Product
+from tests.ops import ptx_order
 from tests.ops.gemm_cases import make_case, move
 
-gemm_triton = pytest.importorskip("surgery.ops.gemm_triton")
-triton_launch = pytest.importorskip("surgery.ops.triton_launch")
+gemm_triton = pytest.importorskip("surgery.ops.gemm.triton")
+binary_of = pytest.importorskip("surgery.cuda.triton").binary_of
 
 # Bytes of shared memory that one block may use, from the CUDA programming guide.
 SHARED = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448, 103: 232_448, 120: 101_376, 121: 101_376}
@@ -42,7 +43,8 @@ def test_compiles_to_native_instructions_and_fits(capability):
         if features.format:  # straight from FP32: going through FP16 would round twice
             assert "cvt.rn.satfinite.e4m3x2.f32" in ptx, features
         assert tiling.blocks_per_sm * (kernel.metadata.shared + 1024) <= SHARED[capability] + 1024, features
-        assert triton_launch.parameters(kernel)
+        assert binary_of(kernel).overlaps == (capability >= 90)
+        assert capability < 90 or not ptx_order.accesses_before_the_wait(ptx), features
         assert (kernel.metadata.tmem_size or 0) <= 512, features
 
 
@@ -58,7 +60,7 @@ def test_hopper_neither_spills_nor_serializes(tmp_path):
 
 @pytest.mark.parametrize(("rows", "expected"), [(512, (128, 128)), (4096, (128, 256))])
 def test_fixed_rule_fills_the_gpu(rows, expected):
-    assert gemm_triton.ranked(90, 132, rows, 3072)[0][1][:2] == expected
+    assert gemm_triton.ranked(90, 132, rows, 3072, None, False)[0][1][:2] == expected
 
 
 @pytest.mark.parametrize(("rows", "depth"), [(1, 64), (77, 336), (4608, 3072)])
@@ -67,29 +69,27 @@ def test_nvfp4_library_call_passes_torch_meta_checks(rows, depth, columns, segme
     x, weight = make_case(("nvfp4", "nvfp4"), (1, 1, depth), columns, torch.bfloat16, gains=(1.0,) * segments)
     codes = torch.empty(rows, x.codes.shape[2], dtype=torch.uint8, device="meta")
     scales = codes.new_empty(formats.block_scale_shape(rows, depth))
-    weight = move(weight, "meta")
+    x_scale, weight = move((x.scale, weight), "meta")
     product = Product(
-        "nvfp4", codes, weight.codes, weight.alpha, segments, weight.bias, 1.0, scales, weight[1]
+        "nvfp4", codes, weight.codes, weight.scale, segments, weight.bias, x_scale, 1.0, scales, weight[1]
     )
     calls = []
 
     def through_public_function(
         a, b, a_scales, a_recipe, a_swizzle, b_scales, b_recipe, b_swizzle, *rest, out
     ):
-        monkeypatch.undo()
         result = F.scaled_mm(
             a, b, a_scales, [*map(F.ScalingType, a_recipe)], b_scales, [*map(F.ScalingType, b_recipe)],
             [*map(F.SwizzleType, a_swizzle)], [*map(F.SwizzleType, b_swizzle)], *rest,
         )  # fmt: skip
         calls.append((result.shape, result.dtype) == (out.shape, out.dtype))
-        monkeypatch.setattr(torch, "_scaled_mm_v2", through_public_function)
 
-    monkeypatch.setattr(torch, "_scaled_mm_v2", through_public_function)
+    monkeypatch.setattr(torch_private, "block_scaled_mm", through_public_function)
     out = codes.new_empty((rows, columns), dtype=torch.bfloat16)
-    gemm_cublas.run(product, out)
+    cublas.run(product, out)
     assert calls == [True] * segments
     with pytest.raises(RuntimeError):  # the checks do run on this device
-        gemm_cublas.run(product._replace(x=codes[:, :24]), out)
+        cublas.run(product._replace(x=codes[:, :24]), out)
 
 
 def test_scale_layout_is_modelopts_swizzled_export(export):
@@ -101,39 +101,3 @@ def test_scale_layout_is_modelopts_swizzled_export(export):
     assert any(plain[name].shape == (plain[name].shape[0], 21) for name in names)  # K = 336 needs padding
     for name in names:
         assert torch.equal(formats.swizzle(plain[name].view(torch.uint8)), swizzled[name].view(torch.uint8))
-
-
-class TestMemory:
-    SHAPE = gemm_tuning.Shape("GPU", "fp8", "bfloat16", 512, 3072, 3072, 1, "dense")
-    CANDIDATES = dict.fromkeys(("triton", "cublas"))
-
-    @pytest.fixture(autouse=True)
-    def timings(self, tmp_path, monkeypatch):
-        timings = []
-        monkeypatch.setenv("SURGERY_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(gemm_tuning, "_choices", {})
-        monkeypatch.setattr(gemm_tuning, "measure", lambda candidates: timings.pop())
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-        return timings
-
-    def choose_in_new_process(self):
-        gemm_tuning._choices.clear()
-        return gemm_tuning.choose(self.SHAPE, self.CANDIDATES)
-
-    def test_choice_survives_and_damage_is_timed_again(self, timings, tmp_path):
-        timings.append({"triton": 2.0, "cublas": 1.0})
-        assert [self.choose_in_new_process() for _ in range(2)] == ["cublas", "cublas"]
-        (file,) = (tmp_path / "cache" / "gemm").iterdir()
-        file.write_bytes(b"\xff\x00")
-        timings.append({"triton": 1.0, "cublas": 0.999})  # a tie goes to the fixed rule
-        assert self.choose_in_new_process() == "triton"
-        assert gemm_tuning.choices() == {self.SHAPE: "triton"}
-
-    def test_unwritable_cache_is_remembered_in_the_process(self, timings, tmp_path):
-        (tmp_path / "cache").touch()
-        timings.append({"triton": 2.0, "cublas": 1.0})
-        assert [gemm_tuning.choose(self.SHAPE, self.CANDIDATES) for _ in range(2)] == ["cublas", "cublas"]
-
-    def test_nothing_is_timed_during_capture(self, monkeypatch):
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        assert self.choose_in_new_process() is None and not gemm_tuning.choices()

@@ -7,11 +7,17 @@ import pytest
 import torch
 
 from surgery import formats
+from surgery.cuda import driver
 from surgery.errors import KernelError
 from surgery.ops import selftest
 
 pytest.importorskip("triton")
-MODES = ["nvfp4", "fp8", "bf16"]
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(driver, "capability", lambda device: 90)
+    monkeypatch.setattr(driver, "processors", lambda device: 132)
 
 
 @pytest.mark.gpu
@@ -29,26 +35,42 @@ def test_passes_and_leaves_the_random_state(dtype, activations, attention):
         pytest.skip("needs FP8")
     state = torch.get_rng_state()
     with torch.device("meta"):
-        selftest.run(torch.device("cuda"), dtype, activations, attention, "auto")
+        selftest.layers.__wrapped__(torch.device("cuda"), dtype, activations, "auto", True)
+        if attention != "bf16" or torch.cuda.get_device_capability() == (9, 0):
+            for lengths in (False, True):
+                selftest.attention_kernel.__wrapped__(torch.device("cuda"), dtype, attention, 128, lengths)
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("activations", MODES)
-@pytest.mark.parametrize("attention", ["fp8", "int8"])
+@pytest.mark.parametrize(("activations", "attention"), [("nvfp4", "int8"), ("fp8", "fp8"), ("bf16", "bf16")])
 @pytest.mark.parametrize("spoil", [lambda y: y.roll(1, -1), lambda y: y * 1.1, lambda y: y * torch.nan])
-def test_every_check_notices_a_wrong_result(activations, attention, spoil):
-    for check in selftest.checks(0, torch.bfloat16, activations, attention, "cublas", True, 128):
+def test_every_check_notices_a_wrong_result(hopper, activations, attention, spoil):
+    attentions = (
+        selftest.attention_check(torch.bfloat16, attention, 128, lengths) for lengths in (False, True)
+    )
+    for check in (*selftest.layer_checks(0, torch.bfloat16, activations, "cublas", True), *attentions):
         faulty = check._replace(kernel=lambda *arguments, check=check: spoil(check.reference(*arguments)))
         with pytest.raises(KernelError, match="differs from its reference") as caught:
             selftest.verify(faulty, torch.device("cpu"))
         assert check.name in str(caught.value) and check.remedy in str(caught.value)
 
 
-def test_each_remedy_leaves_its_kernel_out():
-    names = [check.name for check in selftest.checks(0, torch.bfloat16, "bf16", "bf16", "cublas", False, 128)]
-    assert not [
-        name for name in names if any(word in name for word in ("FP8", "norm", "QK", "triton", "attention"))
-    ]
+@pytest.mark.parametrize(
+    ("activations", "backend", "fuse", "left_out"),
+    [
+        ("bf16", "auto", True, {"FP8", "hopper", "cublas"}),
+        ("fp8", "cublas", True, {"hopper", "triton"}),
+        ("fp8", "triton", True, {"hopper", "cublas"}),
+        ("fp8", "auto", False, {"norm", "QK", "residual"}),
+        ("fp8", "auto", True, set()),
+    ],
+)
+def test_each_remedy_leaves_its_kernel_out(hopper, activations, backend, fuse, left_out):
+    names = " ".join(
+        check.name for check in selftest.layer_checks(0, torch.bfloat16, activations, backend, fuse)
+    )
+    words = ("FP8", "norm", "QK", "residual", "triton", "hopper", "cublas")
+    assert {word for word in words if word not in names} == left_out
 
 
 @pytest.mark.gpu
@@ -63,16 +85,16 @@ class TestFaults:
 
     @staticmethod
     def run(device, dtype, activations, backend):
-        for check in selftest.checks(0, dtype, activations, "bf16", backend, True, 128):
+        for check in selftest.layer_checks(0, dtype, activations, backend, True):
             selftest.verify(check, torch.device(device))
 
     def test_unswizzled_scales_in_the_gemm(self, device, dtype, monkeypatch):
-        from surgery.ops import gemm_routes
+        from surgery.ops.gemm import problem
 
         self.run(device, dtype, "bf16", "auto")
-        expand = gemm_routes.expand
+        expand = problem.expand
         monkeypatch.setattr(
-            gemm_routes,
+            problem,
             "expand",
             lambda w, scales, *rest, **options: expand(w, formats.swizzle(scales), *rest, **options),
         )
@@ -80,12 +102,12 @@ class TestFaults:
             self.run(device, dtype, "bf16", "auto")
 
     def test_a_library_that_refuses(self, device, dtype, monkeypatch):
-        from surgery.ops import gemm_cublas
+        from surgery.ops.gemm import cublas
 
         def refuse(*arguments):
             raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
 
-        monkeypatch.setattr(gemm_cublas, "run", refuse)
+        monkeypatch.setattr(cublas, "run", refuse)
         with pytest.raises(KernelError, match='NOT_SUPPORTED\nUse gemm="triton"'):
-            self.run(device, dtype, "nvfp4", "auto")
+            self.run(device, dtype, "nvfp4", "cublas")
         self.run(device, dtype, "nvfp4", "triton")

@@ -1,0 +1,3 @@
+from tests.cuda.stand_in import stand_in
+
+__all__ = ["stand_in"]

@@ -1,0 +1,53 @@
+"""The workload of compute-sanitizer, against a stand-in for the driver. This runs every op's launch code."""
+
+import pytest
+
+from surgery.cuda.nvrtc import Kernel
+from surgery.ops import registry, targets
+from tests.cuda.stand_in import stand_in
+from tests.ops import interpreter, sanitize
+
+pytest.importorskip("triton")
+__all__ = ["stand_in"]
+# Macros that only size a kernel or pick its 16-bit type. Every other one switches code on and off.
+SIZES = {
+    "WIDTH",
+    "THREADS",
+    "GROUP",
+    "HEAD_DIM",
+    "STAGES",
+    "MIN_BLOCKS",
+    "SAMPLES",
+    "TOKENS",
+    "MMA_TOKENS",
+    "HALF",
+}
+
+
+def switches(kernels):
+    return {
+        (k.source, name) for k in kernels for name, value in k.defines.items() if value and name not in SIZES
+    }
+
+
+def test_it_launches_every_kernel_with_every_switch(stand_in, monkeypatch):
+    loaded, triton_launches, load = [], set(), Kernel.on
+
+    class Checked(interpreter.Interpreted):
+        def start(self, grid, arguments):
+            triton_launches.add((self.kernel.__name__, self.constants.get("LENGTHS")))
+
+    interpreter.skip_the_compiler(monkeypatch, Checked)
+    interpreter.bind_on_the_cpu(monkeypatch, 90, 132)
+    monkeypatch.setattr(registry, "launches_directly", lambda x: True)
+    monkeypatch.setattr("surgery.ops.attention.backend", lambda *_: "hopper")
+    monkeypatch.setattr("surgery.ops.gemv._room", lambda *_: 0)
+    monkeypatch.setattr(Kernel, "on", lambda kernel, device: (loaded.append(kernel), load(kernel, device))[1])
+    for workload in sanitize.WORKLOADS.values():
+        workload("cpu")
+
+    entries = {kernel.entry for kernel in targets.cuda_kernels()}
+    assert {launch.name for launch in stand_in.launches} == entries | {"attention_statistics"}
+    assert not switches(targets.cuda_kernels()) - switches(loaded)
+    attention = {(name, lengths) for name in ("statistics", "prepare", "attend") for lengths in (False, True)}
+    assert triton_launches == attention | {("gemm", None)}
