@@ -4,7 +4,8 @@ neither read what that one writes nor write what it reads, so it must not touch 
 
 import re
 
-_ACCESS = re.compile(r"cp\.|(ldu?|st|atom|red)\.(?!\S*(param|shared|local|const))")
+# A prefetch into L2 is no access: that cache is coherent, so it cannot hold a stale value.
+_ACCESS = re.compile(r"cp\.(?!\S*prefetch)|(ldu?|st|atom|red)\.(?!\S*(param|shared|local|const))")
 
 
 def accesses_before_the_wait(ptx):
