@@ -18,7 +18,7 @@ from surgery.checkpoint.convert import convert
 from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import printable
 from surgery.checkpoint.format import tiles
-from surgery.checkpoint.source import values
+from surgery.checkpoint.source import block_scales
 from surgery.checkpoint.source.ignore import matches
 from surgery.cli import text
 from surgery.errors import CheckpointError
@@ -70,11 +70,13 @@ def test_packing_round_trips_in_both_nibble_orders(rows, pairs, seed):
 @seeded
 @given(st.integers(0, 399), st.integers(1, 400), st.integers(1, 9), st.booleans())
 def test_any_rows_of_block_scales_read_back(tmp_path, monkeypatch, start, count, blocks, swizzled):
-    monkeypatch.setattr(values, "BAND_BYTES", 1)
+    monkeypatch.setattr(block_scales, "BAND_BYTES", 1)
     scales, rows = random_bytes(400, blocks, start, below=127), range(400)[start : start + count]
     stored = tiles.swizzle(scales) if swizzled else scales
     (path := tmp_path / "scales").write_bytes(stored.tobytes())
-    bands = values.block_scale_bands(Stored(path, "", "U8", stored.shape, 0), swizzled, rows, blocks, False)
+    bands = block_scales.block_scale_bands(
+        Stored(path, "", "U8", stored.shape, 0), swizzled, rows, blocks, False
+    )
     assert np.array_equal(np.concatenate([band for band, _ in bands]), scales[rows.start : rows.stop])
 
 
@@ -186,6 +188,21 @@ def test_mutated_headers(editable, lone):
     run()
 
 
+def test_mutated_configs_of_a_class_without_a_recipe(editable):
+    source = editable("flux2")
+    original = load_config(source)
+    settings_only = {key: value for key, value in original.items() if key != "quantization_config"}
+
+    @settings(seeded, max_examples=30)
+    @given(st.data())
+    def run(data):
+        changed = mutate(data, settings_only) | {"quantization_config": original["quantization_config"]}
+        (source / "config.json").write_text(json.dumps(changed))
+        assert_orderly(source)
+
+    run()
+
+
 def test_mutated_recipes(export, tmp_path):
     lines, recipe = (
         (resources.folder("recipes") / "wan.toml").read_text().splitlines(),
@@ -219,17 +236,18 @@ def test_mutated_recipes(export, tmp_path):
     run()
 
 
-def test_mutated_descriptors_never_pass(converted, tmp_path):
-    out = copy_of(converted("wan_small_fp8attn"), tmp_path / "edited")
+@pytest.mark.parametrize(("name", "examples"), [("wan_small_fp8attn", 150), ("flux2", 50), ("version 1", 50)])
+def test_mutated_descriptors_never_pass(converted, tmp_path, name, examples):
+    version_1 = Path(__file__).resolve().parents[1] / "data" / "format-v1" / "wan"
+    out = copy_of(version_1 if name == "version 1" else converted(name), tmp_path / "edited")
     config = load_config(out)
     original = config["quantization_config"]
-    descriptors = {
-        key: original[key] for key in ("family", "architecture", "groups", "attention", "checksums")
-    }
+    keys = ("model_class", "family", "architecture", "blocks", "groups", "layers", "attention", "checksums")
+    descriptors = {key: original[key] for key in keys if original.get(key)}
     rest = {key: value for key, value in original.items() if key not in descriptors}
     expected = check(out).transformers[0].plan
 
-    @settings(seeded, max_examples=150)
+    @settings(seeded, max_examples=examples)
     @given(st.data())
     def run(data):
         changed = mutate(data, descriptors)
