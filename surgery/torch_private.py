@@ -1,6 +1,5 @@
 """Every private name of PyTorch that the package uses. A new release of torch is checked here first."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -28,10 +27,9 @@ scaled_mm = torch._scaled_mm
 block_scaled_mm = torch._scaled_mm_v2
 spin = torch.cuda._sleep
 
-# The entries of a module's `__dict__` that hold its tensors, and those that hold its forward hooks.
-TENSOR_TABLES = ("_parameters", "_buffers")
+# The entries of a module's `__dict__` that hold its children and tensors, and those that hold its hooks.
+MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-CHILD_TABLE = "_modules"
 
 
 def stream_handle(device: int) -> int:
@@ -72,9 +70,6 @@ def in_dispatch_mode() -> bool:
 
 def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
-
-
-count_of_writes = operator.attrgetter("_version")  # for tensors that were not made in inference mode
 
 
 def version(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from surgery import torch_private
@@ -39,6 +40,12 @@ class _Arguments:
         self.address = ctypes.addressof(self._pointers)
 
 
+class Launched(NamedTuple):
+    function: "Function"
+    grid: Grid
+    fields: dict[str, Any]
+
+
 class Function:
     """A kernel loaded on one device, for the life of the process."""
 
@@ -57,10 +64,10 @@ class Function:
         self.resident_blocks: int = per_processor * driver.processors(device)  # a persistent kernel's grid
         self._start = api.cuLaunchKernelEx
 
-    def __call__(self, grid: Grid, /, **fields: Any) -> None:
+    def __call__(self, grid: Grid, /, **fields: Any) -> Launched | None:
         """`fields` name the members of the kernel's parameters."""
         if 0 in grid:
-            return
+            return None
         try:
             arguments = self._local.arguments
         except AttributeError:
@@ -73,8 +80,10 @@ class Function:
         else:
             with driver.made_current(self.device):
                 self.start(config, arguments)
+        launched = Launched(self, grid, fields)
         if (recorder := recording.current.recorder) is not None:
-            recorder.add_launch(_RecordedLaunch(self, grid, fields, recorder))
+            recorder.add_launch(MovableLaunch(launched, recorder.locate))
+        return launched
 
     def start(self, config: Any, arguments: _Arguments) -> None:
         result = self._start(config, self.handle, arguments.address, 0)
@@ -100,36 +109,45 @@ def _config(function: Function, grid: Grid, stream: int) -> Any:
     return config
 
 
-class _RecordedLaunch(recording.Launch):
-    """The same launch, with its addresses moved to wherever a replay's regions lie."""
+class MovableLaunch(recording.Launch):
+    """A launch that can be repeated elsewhere in memory. `locate` says which region an address lies in."""
 
-    def __init__(
-        self, function: Function, grid: Grid, fields: dict[str, Any], recorder: recording.Recorder
-    ) -> None:
-        self.function, self.grid, self.device = function, grid, function.device
-        self.prefetch = function.binary.prefetch
-        self.arguments = _Arguments(function.binary)
+    def __init__(self, launched: Launched, locate: Callable[[int], recording.Place]) -> None:
+        self.function, self.grid, fields = launched
+        binary, self.device = self.function.binary, self.function.device
+        self.prefetch, self.arguments = binary.prefetch, _Arguments(binary)
         self.arguments.values.__init__(**fields)
         self.words = self.arguments.bytes.cast("Q")
         self.pointers, self.maps = [], []
-        for name, at, kind in walk(function.binary.parameters):
-            if kind is POINTER and (place := recorder.locate(self.words[at // 8])).region:
+        for name, at, kind in _fields(binary.parameters):
+            if kind is POINTER and (place := locate(self.words[at // 8])).region:
                 self.pointers.append((at // 8, *place))
-            elif kind is tensor_map.TensorMap and (place := recorder.locate(fields[name].address)).region:
-                self.maps.append((name, fields[name].view, *place))
+            elif kind is tensor_map.TensorMap and (place := locate(fields[name].address)).region:
+                self.maps.append(
+                    (slice(at, at + ctypes.sizeof(kind)), tensor_map.mover(fields[name].view), *place)
+                )
         self.stream, self.config = -1, None
 
-    def take_over(self, expansion: "_RecordedLaunch") -> None:
+    def take_over(self, expansion: "MovableLaunch") -> None:
         self.arguments.bytes[: len(expansion.arguments.bytes)] = expansion.arguments.bytes
         self.pointers += expansion.pointers
 
-    def __call__(self, replay: recording.Replay) -> None:
-        if replay.moved:
-            bases = replay.bases
+    def start(self, bases: Sequence[int] | None, stream: int) -> None:
+        """Without `bases`, the regions are where they were the last time."""
+        if bases is not None:
+            words = self.words
             for word, region, offset in self.pointers:
-                self.words[word] = bases[region] + offset
-            for name, view, region, offset in self.maps:
-                setattr(self.arguments.values, name, tensor_map.encode(bases[region] + offset, *view))
-        if replay.stream != self.stream:
-            self.stream, self.config = replay.stream, _config(self.function, self.grid, replay.stream)
+                words[word] = bases[region] + offset
+            for span, map_at, region, offset in self.maps:
+                self.arguments.bytes[span] = map_at(bases[region] + offset)
+        if stream != self.stream:
+            self.stream, self.config = stream, _config(self.function, self.grid, stream)
         self.function.start(self.config, self.arguments)
+
+    def __call__(self, replay: recording.Replay) -> None:
+        self.start(replay.bases if replay.moved else None, replay.stream)
+
+
+@functools.cache
+def _fields(parameters: Any) -> list[tuple[str, int, Any]]:
+    return list(walk(parameters))

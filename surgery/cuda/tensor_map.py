@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from surgery.cuda.driver import api, checked
@@ -61,3 +62,9 @@ def encode(
         encoded.words[1] &= ~(1 << 21)
     encoded.address, encoded.view = address, (shape, strides, box, element_size, swizzle)
     return encoded
+
+
+@functools.lru_cache(maxsize=1024)
+def mover(view: tuple[Any, ...]) -> Callable[[int], bytes]:
+    """The map of one view, as a quick function of its address."""
+    return functools.lru_cache(maxsize=512)(lambda address: bytes(encode(address, *view)))

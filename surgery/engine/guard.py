@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from surgery import torch_private
 
-_EVERY_MODULES = frozenset(vars(nn.Module())) - {torch_private.CHILD_TABLE, *torch_private.HOOK_TABLES}
+# Of the attributes that every module has, these have no bearing on a call, or are watched in another way.
+_UNWATCHED = frozenset(vars(nn.Module())) - {"training"}
 
 
 @torch.compiler.assume_constant_result
@@ -36,6 +37,31 @@ def has_other_forward(module: nn.Module) -> bool:
     )
 
 
+class KnowsItsState(nn.Module):
+    """A module of ours, which spares the guard some looks."""
+
+    settings: tuple[str, ...] = ()  # the only attributes that bear on a call
+
+    def sources(self) -> tuple[str, ...]:
+        """The parameters of which it keeps derived copies, so that a write to one of them is a change."""
+        return ()
+
+
+class _Entries:
+    """Entries of many dicts, to be read all at once."""
+
+    def __init__(self) -> None:
+        self.owners: list[Any] = []
+        self.keys: list[Any] = []
+
+    def add(self, owner: Any, key: Any) -> None:
+        self.owners.append(owner)
+        self.keys.append(key)
+
+    def read(self) -> list[Any]:
+        return list(map(operator.getitem, self.owners, self.keys))
+
+
 class Guard:
     """Watches every attribute of every module below `root`, their classes' code, and where their tensors lie.
 
@@ -44,120 +70,114 @@ class Guard:
     """
 
     def __init__(self, root: nn.Module, owner: str = "") -> None:
-        self._containers: list[Any] = []
-        self._copies: list[Any] = []
-        self._tables: list[dict] = []  # where tensors are, or may come to be
+        self._settings, self._tensors, self._sources = _Entries(), _Entries(), _Entries()
+        self._sized: list[Any] = []
         self._objects: list[Any] = [module for module in root.modules() if module is not root]
         self._root = {name: value for name, value in vars(root).items() if name != owner}
         self._root_size = len(vars(root))
-        self._watch_attributes(self._root)
-        for module in list(self._objects):
-            self._remember(vars(module))
-            self._watch_attributes(vars(module))
+        for module in (root, *self._objects):
+            self._watch_module(module, self._root if module is root else vars(module))
         self._kinds = [type(root), *map(type, self._objects)]
-        bases = {base for kind in set(self._kinds) for base in kind.__mro__}
-        methods = [
-            (vars(base), name) for base in bases for name in ("forward", "__call__") if name in vars(base)
-        ]
-        self._methods = tuple(zip(*methods, strict=True))
-        self._code = list(map(operator.getitem, *self._methods))
+        for base in {base for kind in set(self._kinds) for base in kind.__mro__}:
+            for method in vars(base).keys() & {"forward", "__call__"}:
+                self._settings.add(vars(base), method)
+        self._sizes = list(map(len, self._sized))
+        self._values = [_frozen(value) for value in self._settings.read()]
+        # A number equals a tensor of that value, which could later be overwritten.
+        self._numbers = [type(value) is float for value in self._values]
+        self._has_lost_a_tensor = False
         self.watch_tensors()
 
-    def _watch_attributes(self, state: dict[str, Any]) -> None:
-        for name, value in state.items():
-            if name in torch_private.TENSOR_TABLES:
-                self._tables.append(value)
-            elif name in _EVERY_MODULES:
-                continue
-            elif name == torch_private.CHILD_TABLE or name in torch_private.HOOK_TABLES:
-                self._remember(value)
-            elif isinstance(value, Tensor):
-                self._tables.append(state)
-            elif isinstance(value, dict | list | set | tuple):
-                self._watch_container(value)
-            elif (
-                name[0] != "_"
-                and name != "forward"
-                and hasattr(value, "__dict__")
-                and not isinstance(value, type)
-            ):
+    def _watch_module(self, module: nn.Module, state: dict[str, Any]) -> None:
+        self._sized += state, *(state[name] for name in torch_private.HOOK_TABLES)
+        is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+        names = {name for name in torch_private.MEMBER_TABLES if state[name] or is_container}
+        if isinstance(module, KnowsItsState):
+            names |= state.keys() & {*module.settings, "forward"}
+            for name in module.sources():
+                self._sources.add(torch_private.parameters(module), name)
+        else:
+            names |= state.keys() - _UNWATCHED
+        for name in names:
+            value = state[name]
+            self._watch(state, name)
+            is_object = hasattr(value, "__dict__") and not isinstance(value, type | Tensor | dict)
+            if is_object and name[0] != "_" and name != "forward":
                 self._objects.append(value)
-                self._remember(vars(value))
+                self._watch_dict(vars(value))
 
-    def _watch_container(self, container: Any) -> None:
-        if not isinstance(container, tuple):
-            self._remember(container)
-        if isinstance(container, dict):
-            self._tables.append(container)
-        for item in container.values() if isinstance(container, dict) else container:
-            if isinstance(item, dict | list | set | tuple):
-                self._watch_container(item)
+    def _watch_dict(self, owner: dict) -> None:
+        self._sized.append(owner)
+        for key in owner:
+            self._watch(owner, key)
 
-    def _remember(self, container: Any) -> None:
-        self._containers.append(container)
-        self._copies.append(dict(container) if isinstance(container, dict) else container.copy())
+    def _watch(self, owner: Any, key: Any) -> None:
+        value = owner[key]
+        (self._tensors if isinstance(value, Tensor) else self._settings).add(owner, key)
+        if isinstance(value, dict):
+            self._watch_dict(value)
+        elif isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                if isinstance(item, Tensor | dict | list):
+                    self._watch(value, index)
 
     def modules_changed(self, root: nn.Module) -> bool:
         state = vars(root)
         try:
             return (
-                len(state) != self._root_size
+                self._has_lost_a_tensor
+                or len(state) != self._root_size
                 or not self._root.items() <= state.items()
-                or self._copies != self._containers
+                or self._sizes != list(map(len, self._sized))
+                or self._values != (values := self._settings.read())
+                or Tensor in map(type, itertools.compress(values, self._numbers))
                 or self._kinds != [type(root), *map(type, self._objects)]
-                or self._code != list(map(operator.getitem, *self._methods))
             )
-        except (RuntimeError, ValueError, KeyError):  # an array has been replaced, or a method deleted
+        except (RuntimeError, ValueError, LookupError):  # an array has been replaced, or an entry deleted
             return True
 
     def watch_tensors(self, on_freed: Callable[[], None] | None = None) -> None:
         """Takes the tensors to be where they are now."""
-        values = self._values()
-        self._types = list(map(type, values))
+        values = self._tensors.read()
+        self._has_lost_a_tensor |= not all(isinstance(value, Tensor) for value in values)
         self._plain = [type(value) in (Tensor, nn.Parameter) for value in values]
+        self.has_only_plain_tensors = all(self._plain)
         plain = list(itertools.compress(values, self._plain))
-        # Packed tensors have derived copies, and a kernel takes a scalar on the CPU as a constant.
-        self._counted = [not tensor.is_floating_point() and not tensor.is_inference() for tensor in plain]
+        # A kernel takes a scalar on the CPU as a constant.
         self._scalar = [tensor.is_cpu and not tensor.ndim for tensor in plain]
-        self._places = self._places_of(values)
-        others = [
-            v for v, plain in zip(values, self._plain, strict=True) if isinstance(v, Tensor) and not plain
-        ]
-        self.has_only_plain_tensors = not others
+        self._scalar = self._scalar if any(self._scalar) else []
+        self._places = self._places_now()
         # Once freed, an address may come back as another tensor's.
         self._freed: list[bool] = []
         note = functools.partial(_note_freed, self._freed, on_freed)
+        others = [x for x in values if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter)]
         self._references = [weakref.ref(x, note) for x in (*map(Tensor.untyped_storage, plain), *others)]
 
     def tensors_changed(self) -> bool:
-        values = self._values()
-        return (
-            bool(self._freed)
-            or list(map(type, values)) != self._types
-            or self._places_of(values) != self._places
-        )
+        try:
+            return bool(self._freed) or self._places_now() != self._places
+        except (TypeError, RuntimeError, LookupError):  # one has become something else
+            return True
 
     def fetchers(self) -> list[Callable[[], Tensor]]:
         """For each tensor, a function that returns it."""
-        places = ((table, name) for table in self._tables for name in table)
-        return [
-            functools.partial(table.__getitem__, name)
-            for table, name in itertools.compress(places, self._plain)
-        ]
+        entries = zip(self._tensors.owners, self._tensors.keys, strict=True)
+        return [functools.partial(operator.getitem, owner, key) for owner, key in entries]
 
-    def _values(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), self._tables)))
-
-    def _places_of(self, values: list[Any]) -> tuple[list, ...]:
-        plain = list(itertools.compress(values, self._plain))
+    def _places_now(self) -> tuple[list, ...]:
+        plain = list(itertools.compress(self._tensors.read(), self._plain))
         return (
             list(map(Tensor.data_ptr, plain)),
-            list(map(torch_private.count_of_writes, itertools.compress(plain, self._counted))),
+            list(map(torch_private.version, self._sources.read())),
             list(map(Tensor.item, itertools.compress(plain, self._scalar))),
         )
 
 
-def _note_freed(freed: list[Any], on_freed: Callable[[], None] | None, reference: Any) -> None:
+def _frozen(value: Any) -> Any:
+    return value.copy() if isinstance(value, list | set) else value
+
+
+def _note_freed(freed: list[bool], on_freed: Callable[[], None] | None, reference: Any) -> None:
     freed.append(True)
     if on_freed is not None:
         on_freed()

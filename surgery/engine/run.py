@@ -157,4 +157,4 @@ def _room_for(parts: list[Tensor], as_bytes: bool) -> Tensor:
     """For all `parts`, one after the other along tokens."""
     batch, _, width = parts[0].shape
     tokens = sum([part.shape[1] for part in parts])
-    return parts[0].new_empty((batch, tokens, width), dtype=torch.uint8 if as_bytes else None)
+    return parts[0].new_empty(batch, tokens, width, dtype=torch.uint8 if as_bytes else None)

@@ -53,7 +53,7 @@ class PackedWeights:
         self.exact = (
             exact or "it has a weight scale for each row" * layer.row_scales
         )  # why no kernel takes it
-        self.versions: tuple[int, ...] | None = None  # of the sources, when the rest was derived
+        self.versions: list[int] | None = None  # of the sources, when the rest was derived
 
     def input_format(self, activations: str) -> tuple[str | None, float]:
         """The format of the codes that this layer multiplies, and the factor on its input scale."""
@@ -64,10 +64,16 @@ class PackedWeights:
             return "e4m3", 1.0
         return ("nvfp4", 1.0) if activations == "nvfp4" else ("e4m3", formats.E2M1_MAX)
 
+    def sources(self) -> tuple[str, ...]:
+        """Those of `SOURCES` from which something is derived now."""
+        expanded = self.SOURCES[:2] if self.tensors["expanded"] is not None else ()
+        return (*expanded, self.SOURCES[2]) if len(self.widths) > 1 else expanded
+
     def current(self) -> Weight:
-        if not torch.compiler.is_compiling() and self._versions() != self.versions:
-            self.derive()
         own = self.tensors
+        derives = own["expanded"] is not None or len(self.widths) > 1
+        if derives and not torch.compiler.is_compiling() and self._versions() != self.versions:
+            self.derive()
         return Weight(
             own["codes"],
             own["block_scales"],
@@ -77,14 +83,8 @@ class PackedWeights:
             own["expanded"],
         )
 
-    def _versions(self) -> tuple[int, ...]:
-        own = self.tensors
-        scales = own["block_scales"]
-        return (
-            version(own["codes"]),
-            version(own["weight_scale_bits"]),
-            0 if scales is None else version(scales),
-        )
+    def _versions(self) -> list[int]:
+        return [version(self.tensors[name]) for name in self.sources()]
 
     def mark_stale(self) -> None:
         self.versions = None
@@ -106,12 +106,14 @@ class PackedWeights:
         self.mark_derived()
 
     def hold_expansion(self, wanted: bool) -> None:
-        own = self.tensors
+        own, before = self.tensors, self.sources()
         if not wanted or self.format != "nvfp4" or self.input_format("fp8")[0] is None:
             own["expanded"] = None
         elif own["expanded"] is None:
-            expanded = expand(own["codes"], own["block_scales"], torch.uint8)
+            expanded = own["codes"].new_empty(len(own["codes"]), 2 * own["codes"].shape[1])
             own["expanded"] = nn.Parameter(expanded, requires_grad=False)
+        if self.sources() != before:
+            self.derive()
 
     def decode(self) -> Tensor:
         """The FP32 `[N, K]` matrix that this layer applies, activation rounding aside."""

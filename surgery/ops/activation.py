@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda.launch import Launched
 from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import INTEGER, POINTER, Rows, address, rows, structure
 from surgery.ops import modulation, store
@@ -32,7 +33,7 @@ _Params = structure(
 def activation(x: Tensor, to: Store, epilogue: Epilogue = PLAIN, smoothing: Tensor | None = None) -> Operand:
     """Stores `epilogue(x) x smoothing`, for `x` `[B, S, K]`. With neither, this is the plain quantizer."""
     out = to.allocate(x, x.shape, x.dtype)
-    _op(x, epilogue, smoothing, out)
+    _op.on(x)(x, epilogue, smoothing, out)
     return out.operand
 
 
@@ -65,7 +66,7 @@ def _kernel(form: store.Form, gelu: bool, residual: bool, gate: torch.dtype | No
     )
 
 
-def _launch(x: Tensor, epilogue: Epilogue, smoothing: Tensor | None, out: Destination) -> None:
+def _launch(x: Tensor, epilogue: Epilogue, smoothing: Tensor | None, out: Destination) -> Launched | None:
     shape, dtype = x.shape, x.dtype
     batch, tokens, width = shape
     store.check(x, out, shape, dtype)
@@ -77,7 +78,7 @@ def _launch(x: Tensor, epilogue: Epilogue, smoothing: Tensor | None, out: Destin
         smoothing = aligned(smoothing)
     strips = -(-formats.padded_width(width + out.column % formats.TILE_COLUMNS) // _BLOCK_COLUMNS)
     features = (epilogue.activation is not None, stream is not None, modulation.dtype_of(gates))
-    _kernel(store.form_of(out, dtype), *features, smoothing is not None).on(x.get_device())(
+    return _kernel(store.form_of(out, dtype), *features, smoothing is not None).on(x.get_device())(
         (-(-tokens // _BLOCK_ROWS) * strips, batch, 1),
         x=rows(x),
         residual=rows(stream),

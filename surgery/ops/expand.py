@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda.launch import Launched
 from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import INTEGER, POINTER, address, structure
 from surgery.cuda.recording import Prefetch
@@ -35,8 +36,8 @@ def expand(codes: Tensor, block_scales: Tensor, dtype: torch.dtype, scale: Tenso
     rows, packed = codes.shape
     if scale is not None and (dtype == torch.uint8 or rows % len(scale)):
         raise ValueError(f"Cannot apply {len(scale)} scales to {rows} rows of {dtype}")
-    out = codes.new_empty((rows, 2 * packed), dtype=dtype)
-    _op(codes, block_scales, scale, out)
+    out = codes.new_empty(rows, 2 * packed, dtype=dtype)
+    _op.on(codes)(codes, block_scales, scale, out)
     return out
 
 
@@ -62,7 +63,7 @@ def _kernel(dtype: torch.dtype, scaled: bool) -> Kernel:
     )
 
 
-def _launch(codes: Tensor, block_scales: Tensor, scale: Tensor | None, out: Tensor) -> None:
+def _launch(codes: Tensor, block_scales: Tensor, scale: Tensor | None, out: Tensor) -> Launched | None:
     rows, width = out.shape
     shape = formats.block_scale_shape(rows, width)
     require(codes, "The block scales", block_scales, shape, torch.uint8)
@@ -71,7 +72,7 @@ def _launch(codes: Tensor, block_scales: Tensor, scale: Tensor | None, out: Tens
     if width % formats.TILE_COLUMNS or not (codes.is_contiguous() and block_scales.is_contiguous()):
         raise KernelError(f"Codes and scales must be contiguous, and K = {width} padded to a multiple of 64")
     strips = -(-width // (512 if out.dtype == torch.uint8 else 256))
-    _kernel(out.dtype, scale is not None).on(codes.get_device())(
+    return _kernel(out.dtype, scale is not None).on(codes.get_device())(
         (shape[0] // 32 * strips, 1, 1),
         codes=codes.data_ptr(),
         block_scales=block_scales.data_ptr(),

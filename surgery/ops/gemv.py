@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda.launch import Launched
 from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import INTEGER, POINTER, address, structure
 from surgery.errors import KernelError
@@ -43,8 +44,8 @@ def gemv(
     """`linear(silu(x)) + offset` for `x` `[B, K]`, as FP32 `[B, N]`. An `input_scale` takes `x` to NVFP4."""
     if weight.block_scales is None:
         raise ValueError("The GEMV needs NVFP4 weights")
-    out = x.new_empty((x.shape[0], weight.codes.shape[0]), dtype=torch.float32)
-    _op(x, weight, silu, input_scale, offset, out)
+    out = x.new_empty(x.shape[0], weight.codes.shape[0], dtype=torch.float32)
+    _op.on(x)(x, weight, silu, input_scale, offset, out)
     return out
 
 
@@ -97,7 +98,7 @@ def _room(blocks: int, device: int) -> int:
 
 def _launch(
     x: Tensor, weight: Weight, silu: bool, input_scale: Tensor | None, offset: Tensor | None, out: Tensor
-) -> None:
+) -> Launched | None:
     assert weight.block_scales is not None
     (batch, width), rows, device = x.shape, out.shape[1], x.get_device()
     x, padded = aligned(x), formats.padded_width(width)
@@ -114,7 +115,7 @@ def _launch(
     kernel = _kernel(
         x.dtype, width, min(max(batch, 1), 8), silu, input_scale is not None, _room(blocks, device)
     )
-    kernel.on(device)(
+    return kernel.on(device)(
         (blocks, -(-batch // kernel.defines["SAMPLES"]), 1),
         x=x.data_ptr(),
         x_stride=x.stride(0),

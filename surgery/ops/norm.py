@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda.launch import Launched
 from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import FLOAT, INTEGER, POINTER, Rows, address, rows, structure
 from surgery.errors import KernelError
@@ -57,7 +58,7 @@ class Norm(NamedTuple):
 def norm(x: Tensor, how: Norm, to: Store) -> Operand:
     """`x` is `[B, S, D]`."""
     out = to.allocate(x, x.shape, x.dtype)
-    _op(x, how, out)
+    _op.on(x)(x, how, out)
     return out.operand
 
 
@@ -91,7 +92,7 @@ def _kernel(
     )
 
 
-def _launch(x: Tensor, how: Norm, out: Destination) -> None:
+def _launch(x: Tensor, how: Norm, out: Destination) -> Launched | None:
     shape, dtype = x.shape, x.dtype
     batch, tokens, width = shape
     store.check(x, out, shape, dtype)
@@ -100,7 +101,7 @@ def _launch(x: Tensor, how: Norm, out: Destination) -> None:
     shift, scale = modulation.row(adaln, how.shift), modulation.row(adaln, how.scale)
     features = (how.kind, weight is not None, modulation.dtype_of(adaln), shift.values.token_stride != 0)
     function = _kernel(store.form_of(out, dtype), width, *features).on(x.get_device())
-    function(
+    return function(
         (min(tokens, max(function.resident_blocks // max(batch, 1), 1)), batch, 1),
         x=rows(x),
         weight=address(weight),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda.launch import Launched
 from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import FLOAT, POINTER, Rows, rows, structure
 from surgery.errors import KernelError
@@ -69,7 +70,7 @@ def qk_norm(
     value_out: Tensor | None = None,
 ) -> None:
     """Writes `out` from token `first` on. `value` is copied to the same tokens of `value_out`."""
-    _op(x, how, out, first, value, value_out)
+    _op.on(x)(x, how, out, first, value, value_out)
 
 
 def _samples(table: Tensor, x: Tensor, head_dim: int, first: int) -> int:
@@ -123,7 +124,7 @@ def _kernel(
 
 def _launch(
     x: Tensor, how: QKNorm, out: Tensor, first: int, value: Tensor | None, value_out: Tensor | None
-) -> None:
+) -> Launched | None:
     weight, eps, head_dim, cos, sin, scales, scale_index = how
     (batch, tokens, width), dtype, group = x.shape, x.dtype, weight.numel()
     x, weight = aligned(x), aligned(weight if weight.dtype == dtype else weight.to(dtype))
@@ -147,7 +148,7 @@ def _launch(
         dtype, width, group, head_dim, "cos" in optional, "scale" in optional, "value" in optional
     )
     result = _bytes_from(x, out, first, dtype if scales is None else torch.uint8)
-    kernel.on(x.get_device())(
+    return kernel.on(x.get_device())(
         (tokens, batch, 1), x=rows(x), out=result, weight=weight.data_ptr(), eps=eps, **optional
     )
 

@@ -70,15 +70,15 @@ class Store(NamedTuple):
         """Room for a result of `shape` = `(B, S, K)` on `like`'s device."""
         if self.into is not None:
             return Destination(*self.into, self.column)
-        dense = like.new_empty(shape, dtype=dtype) if self.dense else None
+        batch, tokens, width = shape
+        dense = like.new_empty(batch, tokens, width, dtype=dtype) if self.dense else None
         if self.format is None:
             return Destination(dense)
-        batch, tokens, width = shape
         padded, scales = formats.padded_width(width), None
         if self.format == "nvfp4":
             padded //= 2
             scales = like.new_empty(formats.block_scale_shape(batch * tokens, width), dtype=torch.uint8)
-        codes = like.new_empty((batch, tokens, padded), dtype=torch.uint8)
+        codes = like.new_empty(batch, tokens, padded, dtype=torch.uint8)
         return Destination(dense, codes, scales, self.scale, self.factor)
 
 

@@ -13,7 +13,7 @@ from surgery.ops.checks import is_half, require
 from surgery.ops.records import Destination, Operand
 
 # For an op whose `Destination` is called `out`.
-WRITTEN = ("out.dense", "out.codes", "out.block_scales")
+WRITTEN = ("out_dense", "out_codes", "out_block_scales")
 Fields = structure(
     "Store",
     dense=POINTER,

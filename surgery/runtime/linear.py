@@ -9,13 +9,14 @@ from surgery import torch_private
 from surgery.checkpoint.descriptors import Layer
 from surgery.engine import linear
 from surgery.engine.gradients import without_gradients
+from surgery.engine.guard import KnowsItsState
 from surgery.engine.precision import Precision
 from surgery.engine.weights import PackedWeights, unloaded_tensors
 from surgery.ops.records import Operand
 from surgery.runtime.weight import DecodedWeight, refuse_merging
 
 
-class _Facade(nn.Linear):
+class _Facade(KnowsItsState, nn.Linear):
     """An `nn.Linear`, as PEFT requires, with no dense weight behind it."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -87,12 +88,15 @@ class _LinearBinding:
 class PackedLinear(torch_private.FollowsCasts, _Facade):
     """Holds the tensors that `descriptors.Layer` lists, and acts as `nn.Linear` does."""
 
+    settings = ("dtype", "reloads")
+
     def __init__(self, layer: Layer, dtype: torch.dtype, *, modulates: bool, exact: str = "") -> None:
         super().__init__(layer.in_features, layer.out_features)
         tensors = torch_private.parameters(self)
         tensors.update(unloaded_tensors(layer, dtype))
         self.weights = PackedWeights(layer, tensors, modulates=modulates, exact=exact)
         self.dtype, self._binding = dtype, _LinearBinding()
+        self.reloads = 0  # tells the guard of new values, of which inference mode keeps no count
 
     def forward(self, input: Tensor, *, segment: int | None = None) -> Tensor:
         """`segment` asks for the columns of one of the linears that were merged."""
@@ -118,6 +122,9 @@ class PackedLinear(torch_private.FollowsCasts, _Facade):
 
     def placement(self) -> tuple[torch.dtype, torch.device]:
         return self.dtype, self.weights.tensors["codes"].device
+
+    def sources(self) -> tuple[str, ...]:
+        return self.weights.sources()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
@@ -146,6 +153,7 @@ def _before_new_tensors(module: PackedLinear, state: dict[str, Any], prefix: str
 def _after_new_tensors(module: PackedLinear, _: Any) -> None:
     if module.weights.is_stale():
         module.weights.derive()
+        module.reloads += 1
 
 
 class MergedSlice(_Facade):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.cuda import driver
+from surgery.cuda.launch import Launched
 from surgery.cuda.recording import call_on_replay
 from surgery.errors import KernelError, OptionError
 from surgery.ops import store
@@ -25,7 +26,7 @@ _SMALLEST_RANGE = 1e-12
 
 def attention(problem: Problem, to: Store) -> Operand:
     out = to.allocate(problem.q, problem.q.shape, problem.v.dtype)
-    _op(problem, out)
+    _op.on(problem.q)(problem, out)
     return out.operand
 
 
@@ -99,20 +100,20 @@ def _reference(problem: Problem, out: Destination) -> None:
     store.write_reference(y.to(v.dtype), out)
 
 
-def _launch(problem: Problem, out: Destination) -> None:
+def _launch(problem: Problem, out: Destination) -> Launched | None:
     problem.check()
     q = problem.q
     store.check(q, out, q.shape, problem.v.dtype)
     if not q.numel():
-        return
+        return None
     try:
         kernel = backend(problem.kind, q.device, problem.head_dim, problem.key_lengths is not None)
     except OptionError as error:
         raise KernelError(f"No kernel runs this attention: {error}") from error
     if kernel == "hopper":
-        hopper.run(problem, out)
-    else:
-        run_portable(kernel, problem, out)
+        return hopper.run(problem, out)
+    run_portable(kernel, problem, out)
+    return None
 
 
 def run_portable(kernel: str, problem: Problem, out: Destination) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery.cuda.launch import Launched
 from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import INTEGER, POINTER, address, structure
 from surgery.cuda.tensor_map import TensorMap, encode
@@ -48,7 +49,7 @@ def _map_of(x: Tensor) -> TensorMap:
     return encode(x.data_ptr(), x.shape, x.stride(), (1, TILE, TILE // x.itemsize), x.itemsize)
 
 
-def run(problem: Problem, out: Destination) -> None:
+def run(problem: Problem, out: Destination) -> Launched | None:
     values: dict[str, Any]
     if problem.kind == "bf16":
         q, k, v = aligned(problem.q), aligned(problem.k), aligned(problem.whole_v())
@@ -63,7 +64,7 @@ def run(problem: Problem, out: Destination) -> None:
     )
     function = kernel.on(q.get_device())
     clusters = min(batch * heads * -(-queries // (TILE * cluster)), function.resident_blocks // cluster)
-    function(
+    return function(
         (clusters * cluster, 1, 1),
         q=_map_of(q),
         k=_map_of(k),

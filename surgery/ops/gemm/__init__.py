@@ -12,20 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
-from surgery.cuda.parameters import address
+from surgery.cuda.launch import Launched
 from surgery.ops import store
 from surgery.ops.activation import epilogue_reference
-from surgery.ops.gemm.problem import Call, check_formats
+from surgery.ops.expand import expand
+from surgery.ops.gemm.problem import Call, check_forms
 from surgery.ops.records import DENSE, PLAIN, Destination, Epilogue, LowRank, Operand, Store, Weight
 from surgery.ops.registry import Op, launches_directly
 
 
 class Gemm:
-    """One layer's GEMM. It checks the weight and picks its kernels once, and again if the weight moves."""
+    """One layer's GEMM. The first call with tensors of some layout checks them all, and picks the kernel."""
 
     def __init__(self, dtype: torch.dtype, backend: str = "auto") -> None:
         self.dtype, self.backend = dtype, backend
-        self._bound: tuple[Any, Any] = None, None
 
     def __call__(
         self,
@@ -36,27 +36,18 @@ class Gemm:
         low_rank: LowRank | None = None,
     ) -> Operand:
         """`[B, S, K]` to `[B, S, N]`. Reads `x.codes` if there are any, else `x.dense`."""
-        if epilogue.residual is not None and (epilogue.activation or to.format or to.into):
-            raise ValueError("a linear with a residual has no activation, and a dense result of its own")
-        data = x.data
+        data, (codes, block_scales, scale, bias, uniform, expanded) = x.data, weight
         batch, tokens, _ = data.shape
-        out = to.allocate(data, (batch, tokens, weight.codes.shape[0]), self.dtype)
+        out = to.allocate(data, (batch, tokens, codes.shape[0]), self.dtype)
         if not launches_directly(data):
             _op.dispatch(x, weight, low_rank, epilogue, out, self.dtype, self.backend)
             return out.operand
-        codes, block_scales, scale, bias, uniform, expanded = weight
-        place = (
-            codes.data_ptr(),
-            address(block_scales),
-            scale.data_ptr(),
-            address(bias),
-            address(expanded),
-            uniform,
-        )
-        bound = self._bound
-        if place != bound[0]:
-            bound = self._bound = place, _binder()(weight, self.dtype, self.backend)
-        bound[1].run(Call(x, weight, low_rank, epilogue, out, self.dtype))
+        if expanded is None and block_scales is not None and x.codes is not None and x.block_scales is None:
+            # Apart from the GEMM, so that each of the two is a single launch.
+            weight = Weight(
+                codes, block_scales, scale, bias, uniform, expand(codes, block_scales, torch.uint8)
+            )
+        _op.launch(x, weight, low_rank, epilogue, out, self.dtype, self.backend)
         return out.operand
 
 
@@ -93,7 +84,7 @@ def _reference(
     dtype: torch.dtype,
     backend: str,
 ) -> None:
-    check_formats(x, weight)
+    check_forms(x, weight, epilogue, out)
     y = product_reference(x, weight)
     if low_rank is not None:
         low_rank.add_to(y)
@@ -108,8 +99,8 @@ def _launch(
     out: Destination,
     dtype: torch.dtype,
     backend: str,
-) -> None:
-    _binder()(weight, dtype, backend).run(Call(x, weight, low_rank, epilogue, out, dtype))
+) -> Launched | None:
+    return _binder()(weight, dtype, backend).run(Call(x, weight, low_rank, epilogue, out, dtype))
 
 
 @functools.cache

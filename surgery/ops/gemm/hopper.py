@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from surgery.cuda.launch import Launched
 from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import FLOAT, INTEGER, POINTER, Rows, address, rows, structure
 from surgery.cuda.recording import Prefetch
@@ -27,7 +28,7 @@ class Tiling(NamedTuple):
     def name(self) -> str:
         return f"hopper {self.tokens}x{CHANNELS}/{self.cluster}"
 
-    def launch(self, product: Product, call: Call) -> None:
+    def launch(self, product: Product, call: Call) -> Launched | None:
         x, w, low_rank, residual = product.x, product.w, call.low_rank, call.epilogue.residual
         (height, depth), channels = x.shape, w.shape[0]
         tiling, gate_dtype, per_row = self, None, False
@@ -52,7 +53,7 @@ class Tiling(NamedTuple):
         form, gelu = store.form_of(call.out, call.dtype), call.epilogue.activation is not None
         kernel = _kernel(tiling, form, gelu, residual is not None, gate_dtype, per_row, low_rank is not None)
         function, row_tiles = kernel.on(x.get_device()), -(-height // self.tokens)
-        function(
+        return function(
             (min(row_tiles * channels // CHANNELS, function.resident_blocks), 1, 1),
             x=encode(
                 x.data_ptr(),

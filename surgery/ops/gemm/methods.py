@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from surgery.cuda.launch import Launched
 from surgery.cuda.recording import call_on_replay
 from surgery.ops.activation import activation
 from surgery.ops.gemm import cublas, hopper, triton
@@ -21,11 +22,10 @@ class Method(NamedTuple):
     def name(self) -> str:
         return "cublas" if self.tiling is None else self.tiling.name
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call) -> Launched | None:
         product = product_of(call, self.route, fold_scale=self.tiling is None)
         if self.fused and self.tiling is not None:
-            self.tiling.launch(product, call)
-            return
+            return self.tiling.launch(product, call)
         out, columns = call.out, product.w.shape[0]
         rows = columns // product.segments
         finished = call.epilogue.activation is None and call.epilogue.residual is None and out.codes is None
@@ -43,6 +43,7 @@ class Method(NamedTuple):
             activation(y, Store(into=out.operand, column=out.column), call.epilogue)
         elif out.dense is not None and y is not out.dense:
             out.dense[..., out.column : out.column + columns].copy_(y)
+        return None
 
     def _product(self, call: Call, product: Product, y: Tensor | None = None) -> Tensor:
         if y is None:

@@ -108,8 +108,11 @@ def _dense_weight(weight: Weight, dtype: torch.dtype, scale: Tensor | None) -> T
     return values
 
 
-def check_formats(x: Operand, weight: Weight) -> None:
-    """Whether the input fits the layer, on any device."""
+def check_forms(x: Operand, weight: Weight, epilogue: Epilogue, out: Destination) -> None:
+    """Whether the input fits the layer and the epilogue fits the store, on any device."""
+    shared = out.dense is None or out.dense.shape[2] != weight.codes.shape[0]
+    if epilogue.residual is not None and (epilogue.activation or out.format or shared):
+        raise ValueError("a linear with a residual has no activation, and a dense result of its own")
     if x.codes is not None and x.scale is None:
         raise ValueError("quantized input needs its scale")
     if x.block_scales is not None and weight.block_scales is None:
@@ -143,7 +146,7 @@ def check_weight(weight: Weight) -> None:
 def checked(call: Call) -> Call:
     """`call`, with whatever its epilogue reads checked and aligned. Binding has checked the weight."""
     x, weight, low_rank, epilogue, out, dtype = call
-    check_formats(x, weight)
+    check_forms(x, weight, epilogue, out)
     data, columns = x.data, weight.codes.shape[0]
     batch, tokens, depth = data.shape
     if data.get_device() != weight.codes.get_device():

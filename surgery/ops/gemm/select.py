@@ -7,6 +7,7 @@ import torch
 
 from surgery import formats
 from surgery.cuda import driver
+from surgery.cuda.launch import Launched
 from surgery.errors import OptionError
 from surgery.ops.gemm import hopper, triton, tuning
 from surgery.ops.gemm.methods import Method
@@ -52,12 +53,12 @@ class BoundLayer(NamedTuple):
     depth: int
     segments: int
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call) -> Launched | None:
         call = checked(call)
         x, _, low_rank, epilogue, out, _ = call
         batch, tokens, _ = x.data.shape
         if not batch * tokens:
-            return
+            return None
         methods, contenders, shape = _choice(
             self,
             route_of(x, self.capability),
@@ -76,7 +77,9 @@ class BoundLayer(NamedTuple):
                 name = tuning.choose(
                     shape, {each: functools.partial(methods[each].run, call) for each in contenders}
                 )
-        methods[name or tuning.DEFAULT].run(call)
+            methods[name].run(call)
+            return None  # a choice made during a capture is not final
+        return methods[name or tuning.DEFAULT].run(call)
 
 
 def bind(weight: Weight, dtype: torch.dtype, backend: str) -> BoundLayer:

@@ -15,6 +15,7 @@ from triton.compiler import CompiledKernel
 from surgery import formats
 from surgery.cuda import driver
 from surgery.cuda import triton as compiler
+from surgery.cuda.launch import Launched
 from surgery.cuda.parameters import address, rows
 from surgery.cuda.triton import TYPE_NAMES, TritonFunction
 from surgery.ops import modulation
@@ -37,12 +38,12 @@ class Tiling(NamedTuple):
     def name(self) -> str:
         return f"triton {self.block_m}x{self.block_n}x{self.depth}/{self.stages}"
 
-    def launch(self, product: Product, call: Call) -> None:
+    def launch(self, product: Product, call: Call) -> Launched | None:
         device = product.x.get_device()
         function = _function(device, features_of(product, call), self)
         tiles = -(-len(product.x) // self.block_m) * -(-len(product.w) // self.block_n)
         blocks = min(tiles, driver.processors(device) * self.blocks_per_sm)
-        function((blocks, 1, 1), **fields_of(product, call, function.matrix))
+        return function((blocks, 1, 1), **fields_of(product, call, function.matrix))
 
 
 # By the shared memory that a block may use: 227 KB on Hopper and the large Blackwells, else 99 KB.

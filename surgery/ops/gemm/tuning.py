@@ -48,7 +48,7 @@ def known(shape: Shape) -> str | None:
     return _choices.get(shape)
 
 
-def choose(shape: Shape, candidates: Mapping[str, Callable[[], None]]) -> str:
+def choose(shape: Shape, candidates: Mapping[str, Callable[[], object]]) -> str:
     """The fastest candidate's name. While a graph is being captured, nothing is timed or remembered."""
     if torch.cuda.is_current_stream_capturing():
         return DEFAULT
@@ -60,7 +60,7 @@ def choose(shape: Shape, candidates: Mapping[str, Callable[[], None]]) -> str:
     return name
 
 
-def measure(candidates: Mapping[str, Callable[[], None]], rounds: int = ROUNDS) -> dict[str, float]:
+def measure(candidates: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
     """Median milliseconds on the device. Candidates take turns, so that all meet the same clocks."""
     for run in candidates.values():
         run()  # compiles

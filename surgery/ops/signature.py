@@ -1,0 +1,105 @@
+"""An op's signature, read from its annotations. Records are taken apart, down to tensors and constants."""
+
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
+
+
+class _Argument(NamedTuple):
+    name: str  # a record's fields are named after it: out_codes
+    kind: Any
+    optional: bool
+    fields: tuple["_Argument", ...]
+
+
+class Signature:
+    """Its two functions are written out as source, like a dataclass's methods: loops would take as long as a launch.
+
+    flatten(*arguments)   the tensors and constants, as the dispatcher takes them
+    describe(*arguments)  all but the tensors' addresses, as a key; a zero and the addresses; and their low bits
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._arguments = _arguments_of(function, "", False)
+        self._leaves = list(_leaves(self._arguments))
+        names = [leaf.name for leaf in self._leaves]
+        tensors = [leaf.name for leaf in self._leaves if leaf.kind is Tensor]
+        layout = (
+            "{0} is None or ({0}.shape, {0}.is_contiguous() or {0}.stride(), {0}.dtype, {0}.get_device())"
+        )
+        key = ", ".join(layout.format(name) if name in tensors else name for name in names)
+        addresses = [f"{name}_at" for name in tensors]
+        self.flatten = self._define("flatten", f"return {', '.join(names)},")
+        self.describe = self._define(
+            "describe",
+            *(f"{name}_at = 0 if {name} is None else {name}.data_ptr()" for name in tensors),
+            f"return ({key},), (0, {', '.join(addresses)}), ({' | '.join(addresses)}) & 15",
+        )
+
+    def _define(self, name: str, *body: str) -> Callable[..., Any]:
+        head = f"def {name}({', '.join(argument.name for argument in self._arguments)}):"
+        scope: dict[str, Any] = {"__name__": __name__}
+        exec("\n    ".join([head, *_unpacking(self._arguments), *body]), scope)
+        return scope[name]
+
+    def tensors(self, *arguments: Any) -> list[Tensor | None]:
+        flat = zip(self._leaves, self.flatten(*arguments), strict=True)
+        return [value for leaf, value in flat if leaf.kind is Tensor]
+
+    def rebuild(self, flat: tuple) -> list[Any]:
+        """The inverse of `flatten`."""
+        return _rebuilt(self._arguments, iter(flat))
+
+    def schema(self, written: tuple[str, ...]) -> str:
+        return ", ".join(
+            f"{_SCHEMA_TYPES[leaf.kind]}{f'(w{index}!)' * (leaf.name in written)}{'?' * leaf.optional} {leaf.name}"
+            for index, leaf in enumerate(self._leaves)
+        )
+
+
+def _arguments_of(annotated: Any, prefix: str, optional: bool) -> tuple[_Argument, ...]:
+    arguments = []
+    for name, hint in typing.get_type_hints(annotated).items():
+        if name != "return":
+            kind, *none = typing.get_args(hint) or [hint]
+            absent = optional or bool(none)
+            fields = () if kind in _SCHEMA_TYPES else _arguments_of(kind, f"{prefix}{name}_", absent)
+            arguments.append(_Argument(prefix + name, kind, absent, fields))
+    return tuple(arguments)
+
+
+def _leaves(arguments: tuple[_Argument, ...]) -> Iterator[_Argument]:
+    for argument in arguments:
+        yield from _leaves(argument.fields) if argument.fields else [argument]
+
+
+def _unpacking(arguments: tuple[_Argument, ...]) -> Iterator[str]:
+    for name, _, optional, fields in arguments:
+        if fields:
+            absent = f"{(None,) * len(fields)} if {name} is None else " * optional
+            yield f"{', '.join(field.name for field in fields)}, = {absent}{name}"
+            yield from _unpacking(fields)
+
+
+def _rebuilt(arguments: tuple[_Argument, ...], flat: Iterator[Any]) -> list[Any]:
+    values = []
+    for argument in arguments:
+        if not argument.fields:
+            values.append(next(flat))
+            continue
+        fields = _rebuilt(argument.fields, flat)
+        absent = argument.optional and all(field is None for field in fields)
+        values.append(None if absent else argument.kind(*fields))
+    return values
