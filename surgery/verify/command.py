@@ -12,7 +12,7 @@ from surgery.checkpoint.files.folders import Transformer, open_checkpoint
 from surgery.checkpoint.files.hub import resolve
 from surgery.checkpoint.findings import Findings, printable
 from surgery.errors import CheckpointError, OptionError, SurgeryError
-from surgery.runtime.configure import model_dtype
+from surgery.runtime.loaded import model_dtype
 from surgery.runtime.loading import load_transformer
 from surgery.verify import display
 from surgery.verify.inputs import DEFAULT_TOKENS, random_inputs, read_inputs

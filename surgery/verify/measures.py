@@ -1,9 +1,13 @@
 """How far two tensors differ, and how much of an activation a layer clips."""
 
+from typing import Any
+
 from torch import Tensor
 
 from surgery import formats
-from surgery.runtime.linear import PackedLinear
+from surgery.engine.precision import resolve
+from surgery.engine.weights import PackedWeights
+from surgery.runtime.loaded import execution_device, loaded, model_dtype
 
 # The calibrated maximum comes back from its scale with a rounding error, and is not itself clipped.
 _SLACK = 1 + 2**-10
@@ -20,11 +24,24 @@ def cosine(a: Tensor, b: Tensor) -> float:
     return 1.0 if a.equal(b) and a.isfinite().all() else (a @ b / (a.norm() * b.norm())).item()
 
 
-def clipped_share(linear: PackedLinear, x: Tensor, activations: str) -> float | None:
+def activation_mode(model: Any) -> str:
+    """The model's `activations` option, with "auto" resolved."""
+    return resolve(execution_device(model), model_dtype(model), loaded(model).options.activations)
+
+
+def calibrated_range(weights: PackedWeights) -> Tensor | None:
+    """The largest smoothed input that calibration saw; None if the layer was not calibrated."""
+    bits = weights.tensors["input_scale_bits"]
+    largest = formats.E4M3_MAX * (formats.E2M1_MAX if weights.format == "nvfp4" else 1)
+    return None if bits is None else formats.from_bits(bits) * largest
+
+
+def clipped_share(weights: PackedWeights, x: Tensor, activations: str) -> float | None:
     """The share of `x` beyond the layer's calibrated range; None if it does not quantize its input."""
-    store = linear.input_store(activations)
-    if store.format is None or store.scale is None:
+    limit = calibrated_range(weights)
+    if limit is None or weights.input_format(activations)[0] is None:
         return None
-    largest = formats.E4M3_MAX * (formats.E2M1_MAX if store.format == "nvfp4" else store.factor)
-    values = x.float() * formats.from_bits(linear.smoothing_bits) if linear.layer.smoothing else x.float()
-    return (values.abs() > formats.from_bits(store.scale) * largest * _SLACK).float().mean().item()
+    values = (
+        x.float() * formats.from_bits(weights.tensors["smoothing_bits"]) if weights.smoothing else x.float()
+    )
+    return (values.abs() > limit * _SLACK).float().mean().item()

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 
 from surgery.errors import CheckpointError
 from surgery.runtime.linear import PackedLinear
-from surgery.runtime.sites import FusedBlock
-from surgery.runtime.state import runtime_of
-from surgery.verify.measures import clipped_share, relative_error
+from surgery.runtime.loaded import loaded
+from surgery.verify.measures import activation_mode, clipped_share, relative_error
 
 # A layer is worth ignoring if it has this many times an even share of the squared error...
 SUGGESTED_SHARE = 4.0
@@ -53,12 +52,12 @@ class Ranking:
 @torch.no_grad()
 def rank_layers(model: Any, reference: Any, inputs: dict[str, Tensor]) -> Ranking:
     """`reference` is the stock model. It may rest on the CPU: its parts visit `model`'s device in turn."""
-    runtime = runtime_of(model)
+    plan = loaded(model).plan
     output = model(**inputs, return_dict=False)[0]
-    activations = runtime.activations(output)
-    owners = {segment.name: layer.name for layer in runtime.plan.layers for segment in layer.segments}
+    activations = activation_mode(model)
+    owners = {segment.name: layer.name for layer in plan.layers for segment in layer.segments}
     _require_same_architecture(model, reference)
-    blocks = [name for name, module in model.named_modules() if isinstance(module, FusedBlock)]
+    blocks = plan.blocks
     # A layer outside the blocks is judged by its own output.
     scopes: dict[str, list[str]] = {block: [] for block in blocks}
     for name in owners:
@@ -79,7 +78,9 @@ def rank_layers(model: Any, reference: Any, inputs: dict[str, Tensor]) -> Rankin
             quantized = ours(inputs[0])
             if ours.bias is None and stock.bias is not None:  # AdaLN's is folded into its table
                 quantized = quantized + stock.bias
-            found.extend([relative_error(quantized, y), clipped_share(packed, inputs[0], activations)])
+            found.extend(
+                [relative_error(quantized, y), clipped_share(packed.weights, inputs[0], activations)]
+            )
             return quantized
 
         if scope is stock:
@@ -130,7 +131,7 @@ def _move_all_but(model: nn.Module, children: set[str], device: torch.device) ->
 
 
 def _extra_bytes(packed: PackedLinear, stock: nn.Linear) -> int:
-    return round(stock.weight.numel() * (1 if packed.layer.format == "fp8" else 2 - 9 / 16))
+    return round(stock.weight.numel() * (1 if packed.weights.format == "fp8" else 2 - 9 / 16))
 
 
 def _require_same_architecture(model: Any, reference: Any) -> None:

@@ -1,14 +1,13 @@
 """Compares the fused path with the unfused one, site by site and over a whole forward pass.
 
-Each block runs twice. The unfused run is recorded. In the fused run every result is compared with
-the record and then replaced by it, so each kernel is judged on the same input as its unfused
+Each block runs twice. The unfused run takes notes. In the fused run every result is compared with
+its note and then replaced by it, so each kernel is judged on the same input as its unfused
 counterpart, and a fault shows at its own site and no other.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
+from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -18,23 +17,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surgery import formats
+from surgery.engine.attention import BoundAttention, Rope
+from surgery.engine.linear import Linear, Packed
+from surgery.engine.lora import Adapted
+from surgery.engine.run import Run, Unfused
+from surgery.engine.sites import BoundSite
 from surgery.errors import OptionError
-from surgery.ops.operand import Operand
+from surgery.ops.qk import QKNorm
+from surgery.ops.records import Epilogue, Modulation, Operand, Store
 from surgery.ops.store import dequantize
-from surgery.runtime.attention import RMSNorm
-from surgery.runtime.configure import apply_fusion, configure
-from surgery.runtime.hooks import operand_aware
-from surgery.runtime.linear import PackedLinear
-from surgery.runtime.producers import dense
-from surgery.runtime.sites import FusedBlock
-from surgery.runtime.state import runtime_of
-from surgery.verify.measures import clipped_share, cosine, relative_error
+from surgery.runtime.adopt import BINDING, binding_of
+from surgery.runtime.binding import BoundModule
+from surgery.runtime.configure import configure
+from surgery.runtime.fused import FusedBinding
+from surgery.runtime.loaded import loaded
+from surgery.runtime.offload import Fetched
+from surgery.verify.measures import activation_mode, clipped_share, cosine, relative_error
 
 MIN_EQUAL_CODES = 0.995
 # That many NVFP4 codes, each one step off, give 0.02. A few wholly wrong rows give more.
 MAX_CODE_ERROR = 0.03
 MAX_DENSE_ERROR = 2**-8  # half the spacing of BF16 values
 EXPECTED_COSINE = 0.995
+_OUTPUT = "output"  # the stream, after each branch has joined it and as the block returns it
 
 
 @dataclass(frozen=True)
@@ -68,116 +73,189 @@ class Agreement:
 @torch.no_grad()
 def compare_paths(model: Any, inputs: dict[str, Tensor]) -> Agreement:
     """Runs a loaded transformer on `inputs` under its current options, which it has again afterwards."""
-    runtime = runtime_of(model)
+    state = loaded(model)
+    if state.plan.family is None:
+        raise OptionError(f"A {state.plan.model_class} has no fused blocks, so it has only one path.")
+    for name in (name for site in state.plan.sites for name in site.consumers):
+        if not isinstance(model.get_submodule(name), nn.Linear):
+            raise OptionError(f"{name} is wrapped by an adapter. Unload it before verifying.")
     results: list[SiteResult] = []
     with ExitStack() as undo:
-        undo.callback(configure, model, **dataclasses.asdict(runtime.options))
+        undo.callback(configure, model, **dataclasses.asdict(state.options))
         outputs = []
-        for fuse in (True, False):
+        for fuse in (False, True):
             configure(model, fuse=fuse, cuda_graph=False)
             outputs.append(model(**inputs, return_dict=False)[0])
-        activations = runtime.activations(outputs[0])
-        if runtime.options.gemm == "auto":  # it may pick a back end for each path, and two round differently
+        if state.options.gemm == "auto":  # it may pick a back end for each path, and two round differently
             configure(model, gemm="fixed")
-        for name, block in model.named_modules():
-            if isinstance(block, FusedBlock):
-                check = _BlockCheck(model, name, activations, results)
-                undo.enter_context(block.register_forward_pre_hook(check.before, with_kwargs=True))
-                undo.enter_context(block.register_forward_hook(check.after, with_kwargs=True))
-                undo.enter_context(check.hooks)
+        for name in state.plan.blocks:
+            block = model.get_submodule(name)
+            undo.callback(setattr, block, BINDING, binding_of(block))
+            setattr(block, BINDING, _BothPaths(binding_of(block), results))
         model(**inputs)
-    return Agreement(activations, tuple(results), cosine(*outputs))
+    return Agreement(activation_mode(model), tuple(results), cosine(*outputs))
 
 
-def _set_fusion(block: FusedBlock, fuse: bool) -> None:
-    """`configure` for the one block that is running: walking the whole model each time would take longer."""
-    block.runtime.options = block.runtime.options.changed(fuse=fuse)
-    apply_fusion(block, block.runtime.options)
+class _BothPaths:
+    """Stands in for a block's binding. The model goes on with the unfused result."""
 
+    def __init__(self, binding: FusedBinding, results: list[SiteResult]) -> None:
+        self.binding, self.results = binding, results
 
-class _BlockCheck:
-    def __init__(self, model: nn.Module, name: str, activations: str, results: list[SiteResult]) -> None:
-        self.model, self.name, self.activations, self.results = model, name, activations, results
-        self.hooks = ExitStack()
-        self.record: dict[nn.Module, Tensor] = {}  # what each module read or wrote in the unfused run
-        self.found: dict[str, list[SiteResult]] = {}  # for each site, one result for each consumer
-        self.clipped: dict[nn.Module, float | None] = {}
-        self.fused = False
-
-    def before(self, block: FusedBlock, args: tuple, kwargs: dict[str, Any]) -> None:
-        def hook(register: Callable[..., Any], method: Callable[..., Any], site: str) -> None:
-            self.hooks.enter_context(register(operand_aware(functools.partial(method, site))))
-
-        for role, site in block.sites.items():
-            for name in site.descriptor.consumers:
-                linear = self.model.get_submodule(name)
-                if not isinstance(linear, nn.Linear):
-                    raise OptionError(f"{name} is wrapped by an adapter. Unload it before verifying.")
-                if site.descriptor.producer.kind == "silu":
-                    hook(linear.register_forward_hook, self._modulation, role)
-                else:
-                    hook(linear.register_forward_pre_hook, self._consumer, role)
-        for name, module in block.named_modules():
-            if isinstance(module, RMSNorm):
-                hook(module.register_forward_hook, self._qk, name)
-
-    def after(self, block: FusedBlock, args: tuple, kwargs: dict[str, Any], unfused: Any) -> None:
-        self.fused = True
-        _set_fusion(block, True)
-        fused = block.forward(*args, **kwargs)
-        _set_fusion(block, False)
-        self.hooks.close()
+    def forward(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        binding, x = self.binding, args[0] if args else kwargs["hidden_states"]
+        apart = binding.precision._replace(fuse=False, activation_in_gemm=False)
+        plain, bound = (binding.bind(block, each, x.device, x.dtype) for each in (apart, binding.precision))
+        if not bound.recordable:
+            reason = bound.reason or "its attention is hooked or has another processor"
+            raise OptionError(
+                f"{binding.block_name} does not run fused: {reason}. Undo that before verifying."
+            )
+        noting = _Noting()
+        unfused = binding.compute(block, plain, args, kwargs, noting)
+        comparing = _Comparing(binding, bound, noting.notes)
+        fused = binding.compute(block, bound, args, kwargs, comparing)
         for pair in zip(fused, unfused, strict=True) if isinstance(fused, tuple) else [(fused, unfused)]:
-            self._note("output", "dense", *pair)
-        # A site's consumers may read different forms. A failure speaks for it, or else its codes.
-        self.results += (
-            max(r, key=lambda s: (not s.ok, s.equal is not None, s.error)) for r in self.found.values()
-        )
-        self.record.clear()
+            comparing.compare(_OUTPUT, "dense", *pair)
+        self.results += comparing.results()
+        return unfused
 
-    def _note(
+
+class _Noting(Unfused):
+    """Notes, in order, what each linear reads, and what each branch, modulation and QK-norm produces."""
+
+    def __init__(self) -> None:
+        self.notes: deque[Tensor] = deque()
+
+    def modulation(self, emb: Tensor, site: BoundSite) -> Modulation:
+        rows = super().modulation(emb, site)
+        self.notes.append(rows.values)
+        return rows
+
+    def _multiply(
+        self, h: Operand, site: BoundSite, linear: Linear, epilogue: Epilogue, to: Store
+    ) -> Operand:
+        self.notes.append(h.values)
+        y = super()._multiply(h, site, linear, epilogue, to)
+        if epilogue.residual is not None:
+            self.notes.append(y.values)
+        return y
+
+    def _qk_norm(
+        self,
+        name: str,
+        x: Tensor,
+        how: QKNorm,
+        out: Tensor,
+        first: int,
+        v: Tensor | None = None,
+        v_out: Tensor | None = None,
+    ) -> None:
+        super()._qk_norm(name, x, how, out, first, v, v_out)
+        self.notes.append(out.narrow(1, first, x.shape[1]))
+
+
+class _Comparing(Run):
+    """Takes the same steps on the kernels, compares each result with its note, and goes on with the note."""
+
+    def __init__(self, binding: FusedBinding, bound: BoundModule, notes: deque[Tensor]) -> None:
+        self.block, self.activations, self.notes = binding.block_name, bound.precision.activations, notes
+        self.attentions = {
+            path: getattr(bound.parts, name) for name, path in binding.layout.attentions.items()
+        }
+        self.attending = ""  # the path of the attention module whose norms run now
+        self.found: dict[str, list[SiteResult]] = {}  # for each site, one result for each time it was read
+
+    def results(self) -> list[SiteResult]:
+        """A site's consumers may read different forms. A failure speaks for it, or else its codes."""
+        worst = (max(r, key=lambda s: (not s.ok, s.equal is not None, s.error)) for r in self.found.values())
+        return sorted(worst, key=lambda result: result.site == _OUTPUT)
+
+    def compare(
         self, site: str, form: str, fused: Tensor, unfused: Tensor, clipped: float | None = None
     ) -> None:
         equal = None if form == "dense" else 1 - (fused != unfused).count_nonzero().item() / fused.numel()
-        result = SiteResult(self.name, site, form, equal, relative_error(fused, unfused), clipped)
+        result = SiteResult(self.block, site, form, equal, relative_error(fused, unfused), clipped)
         self.found.setdefault(site, []).append(result)
 
-    def _consumer(self, site: str, linear: nn.Module, args: tuple) -> tuple | None:
-        x: Any = args[0]
-        if not self.fused:
-            self.record[linear] = dense(x) if isinstance(x, Operand) else x
-            return None
-        unfused = self.record[linear]
-        if not isinstance(linear, PackedLinear) or not isinstance(x, Operand):
-            self._note(site, "dense", x, unfused)
-            return unfused, *args[1:]
-        store = linear.input_store(self.activations)
-        if x.codes is None or not linear.reads_codes:
-            x = linear.quantize(dense(x))
-        found, expected = (dequantize(y, store, linear.in_features) for y in (x, linear.quantize(unfused)))
-        clipped = clipped_share(linear, unfused, self.activations)
-        self._note(site, store.format or "dense", found, expected, clipped)
-        return Operand(unfused), *args[1:]
-
-    def _modulation(self, site: str, linear: nn.Module, args: tuple, rows: Tensor) -> Tensor | None:
+    def modulation(self, emb: Tensor, site: BoundSite) -> Modulation:
         """SiLU and the quantization run inside the GEMV, so its result is what can be compared."""
-        if not self.fused:
-            self.record[linear] = rows
-            return None
-        packed = isinstance(linear, PackedLinear)
-        clipped = clipped_share(linear, F.silu(args[0]), self.activations) if packed else None  # type: ignore[arg-type]
-        self._note(site, "dense", rows, self.record[linear], clipped)
-        return self.record[linear]
+        rows, noted, packed = super().modulation(emb, site), self.notes.popleft(), _packed(site.linear)
+        clipped = None if packed is None else clipped_share(packed.weights, F.silu(emb), self.activations)
+        self.compare(site.descriptor.role, "dense", rows.values, noted, clipped)
+        return rows._replace(values=noted)
 
-    def _qk(self, site: str, norm: nn.Module, args: tuple, out: Tensor) -> None:
-        # `out` may be the joint buffer of text and image, of which this call wrote some rows.
-        written = out.narrow(1, args[5] if len(args) > 5 else 0, args[0].shape[1])
-        if not self.fused:
-            self.record[norm] = written
-        elif out.dtype == torch.uint8:
-            codes = formats.decode_e4m3(self.record[norm])
+    def _multiply(
+        self, h: Operand, site: BoundSite, linear: Linear, epilogue: Epilogue, to: Store
+    ) -> Operand:
+        noted = self.notes.popleft()
+        self._compare_input(site.descriptor.role, linear, h, noted)
+        y = super()._multiply(Operand(noted), site, linear, epilogue, to)
+        if epilogue.residual is None:
+            return y
+        stream = self.notes.popleft()
+        self.compare(_OUTPUT, "dense", _saturated(y.values), _saturated(stream))
+        return Operand(stream)
+
+    def _compare_input(self, role: str, linear: Linear, h: Operand, noted: Tensor) -> None:
+        packed, width = _packed(linear), noted.shape[2]
+        if packed is None or (linear.needs_dense and linear.shared is not None):
+            self.compare(role, "dense", h.values, noted)
+        if packed is not None:
+            read = h if packed.shared is not None and h.codes is not None else packed.quantize(h.values)
+            found, expected = dequantize(read, width), dequantize(packed.quantize(noted), width)
+            clipped = clipped_share(packed.weights, noted, self.activations)
+            self.compare(role, packed.format or "dense", found, expected, clipped)
+
+    def queries(self, attn: BoundAttention, rope: Rope | None, **parts: Tensor) -> Tensor:
+        self._enter(attn)
+        return super().queries(attn, rope, **parts)
+
+    def keys_and_values(
+        self, attn: BoundAttention, rope: Rope | None, **parts: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        self._enter(attn)
+        return super().keys_and_values(attn, rope, **parts)
+
+    def _enter(self, attn: BoundAttention) -> None:
+        """`attn` may be a copy that was made for this call. It shares the table of norms."""
+        self.attending = next(path for path, bound in self.attentions.items() if bound.norms is attn.norms)
+
+    def _qk_norm(
+        self,
+        name: str,
+        x: Tensor,
+        how: QKNorm,
+        out: Tensor,
+        first: int,
+        v: Tensor | None = None,
+        v_out: Tensor | None = None,
+    ) -> None:
+        super()._qk_norm(name, x, how, out, first, v, v_out)
+        site, written, noted = (
+            f"{self.attending}.{name}",
+            out.narrow(1, first, x.shape[1]),
+            self.notes.popleft(),
+        )
+        if out.dtype == torch.uint8:
+            codes = formats.decode_e4m3(noted)
             saturated = (codes.abs() == formats.E4M3_MAX).float().mean().item()
-            self._note(site, "e4m3", formats.decode_e4m3(written), codes, saturated)
+            self.compare(site, "e4m3", formats.decode_e4m3(written), codes, saturated)
         else:
-            self._note(site, "dense", written, self.record[norm])
-        written.copy_(self.record[norm])
+            self.compare(site, "dense", written, noted)
+        written.copy_(noted)
+
+
+def _packed(linear: Linear) -> Packed | None:
+    """The packed layer that does the multiplying, if there is one."""
+    if isinstance(linear, Fetched):
+        return _packed(linear.inner)
+    if isinstance(linear, Adapted):
+        return _packed(linear.base)
+    return linear if isinstance(linear, Packed) else None
+
+
+def _saturated(stream: Tensor) -> Tensor:
+    """A block may let an FP16 stream overflow, and clamp it afterwards."""
+    largest = torch.finfo(torch.float16).max
+    return stream.clamp(-largest, largest) if stream.dtype == torch.float16 else stream

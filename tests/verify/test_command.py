@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from surgery.cli import main
-from surgery.runtime import attention
+from surgery.engine import run as verbs
 from tests.runtime.models import FLUX, WAN, family_of, inputs_of, load, pipeline, prompt
 
 
@@ -29,8 +29,8 @@ def test_both_experts_as_json(export, verify):
 
 
 def test_a_fault_gives_status_1_and_names_the_site(export, verify, monkeypatch):
-    sound = attention.qk_norm
-    monkeypatch.setattr(attention, "qk_norm", lambda *args, **kwargs: sound(*args, **kwargs) * torch.nan)
+    sound = verbs.qk_norm
+    monkeypatch.setattr(verbs, "qk_norm", lambda x, *rest: sound(x * torch.nan, *rest))
     status, out, _ = verify(export(WAN), "--tokens", 16)
     assert status == 1 and "blocks.1  attn1.norm_q" in out and "DO NOT agree" in out and "NOT finite" in out
     status, out, _ = verify(export(WAN), "--tokens", 16, "--json")
@@ -66,7 +66,8 @@ def test_real_inputs(export, verify, tmp_path):
     [
         (["--plot", "layers.png"], "needs --reference"),
         (["--plot", "layers.txt", "--reference", "."], "name a .png"),
-        (["--tokens", 10**9], "must be from 1 to 4096"),
+        (["--tokens", 10**9], "must be from 1 to 262144"),
+        (["--tokens", 4097], "must be from 1 to 4096"),
         (["--tokens", 4, "--inputs", "step.safetensors"], "Give one of them"),
         (["--inputs", "missing.safetensors"], "cannot read"),
         (["--attention", "fp8"], "has none"),

@@ -4,7 +4,7 @@ import torch
 import surgery
 from scripts.benchmark import models
 from surgery import formats
-from surgery.runtime.state import runtime_of
+from surgery.runtime.loaded import loaded
 from surgery.verify.inputs import random_inputs
 from surgery.verify.ranking import rank_layers
 from tests.runtime.models import inputs_of, load, stock_twin
@@ -23,7 +23,7 @@ def test_the_fragile_layer_comes_first_and_is_suggested(planted, device):
     model, ranking = ranked(planted, device)
     assert ranking.layers[0].name == planted.fragile and ranking.suggested[0] == planted.fragile
     assert ranking.share(planted.fragile) > 0.5
-    packed = [segment.name for layer in runtime_of(model).plan.layers for segment in layer.segments]
+    packed = [segment.name for layer in loaded(model).plan.layers for segment in layer.segments]
     assert sorted(layer.name for layer in ranking.layers) == sorted(packed)
     assert all(0.05 < layer.weight_error < 0.15 for layer in ranking.layers)
     assert all(0.02 < layer.output_error < 0.2 for layer in ranking.layers[1:])

@@ -5,9 +5,8 @@ import torch
 
 import surgery
 from surgery import formats
-from surgery.ops import norm
-from surgery.runtime import attention, producers
-from surgery.runtime.state import runtime_of
+from surgery.engine import run as verbs
+from surgery.runtime.loaded import loaded
 from surgery.verify.inputs import random_inputs
 from surgery.verify.sites import compare_paths
 from tests.runtime.models import FLUX, WAN, inputs_of, load, lora_for, pipeline, stock_twin
@@ -32,7 +31,7 @@ def test_every_site_agrees(export, device, name, activations):
     assert found.ok and found.cosine >= 0.995
     codes = {"nvfp4": {"nvfp4"}, "fp8": {"e4m3"}, "bf16": set()}[activations]
     assert {site.format for site in found.sites} == {"dense", *codes}
-    planned = {(site.block, site.role) for site in runtime_of(load(export(name))).plan.sites}
+    planned = {(site.block, site.role) for site in loaded(load(export(name))).plan.sites}
     assert planned < {(site.block, site.site) for site in found.sites}
 
 
@@ -76,15 +75,15 @@ def test_a_wrong_scale_fails_its_site_and_no_other(export, device):
 
 
 def test_one_wrong_row_among_many_fails(export, monkeypatch):
-    sound = norm.norm
+    sound = verbs.norm
 
     def misses_the_last_row(*args, **kwargs):
-        x, out = sound(*args, **kwargs)
+        out = sound(*args, **kwargs)
         if out.codes is not None:
             out.codes[:, -1] = 0
-        return x, out
+        return out
 
-    monkeypatch.setattr(producers.norm_ops, "norm", misses_the_last_row)
+    monkeypatch.setattr(verbs, "norm", misses_the_last_row)
     model = load(export(WAN), activations="nvfp4")
     found = compare_paths(model, random_inputs(model, 400))
     assert failures(found) == {("blocks.1", role) for role in ("attn1_in", "attn2_in", "ffn_in")}
@@ -92,8 +91,10 @@ def test_one_wrong_row_among_many_fails(export, monkeypatch):
 
 
 def test_a_qk_norm_without_rope_fails(export, monkeypatch):
-    sound = attention.qk_norm
-    monkeypatch.setattr(attention, "qk_norm", lambda *args, **kwargs: sound(*args, **kwargs | {"rope": None}))
+    sound = verbs.qk_norm
+    monkeypatch.setattr(
+        verbs, "qk_norm", lambda x, how, *rest: sound(x, how._replace(cos=None, sin=None), *rest)
+    )
     assert {site for _, site in failures(compare(export(FLUX)))} == {"attn.norm_q", "attn.norm_k"}
 
 
@@ -121,10 +122,10 @@ def test_input_beyond_the_calibrated_range_is_reported_and_saturates(export, act
 
 def test_the_model_is_left_as_it_was(export):
     model = load(export(WAN), fuse=False, cuda_graph=True)
-    options = runtime_of(model).options
+    options = loaded(model).options
     compare_paths(model, inputs_of(export(WAN)))
     pipeline(model).load_lora_weights(lora_for(stock_twin(export(WAN))))
     with pytest.raises(surgery.OptionError, match="wrapped by an adapter"):
         compare_paths(model, inputs_of(export(WAN)))
-    assert runtime_of(model).options == options
+    assert loaded(model).options == options
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
