@@ -332,7 +332,7 @@ def _allocate_scratch(offsets: list[tuple[int, int]], size: int, device: Any, re
 def _allocate(shape: Any, strides: Any, dtype: Any, device: Any, region: int, replay: Replay) -> None:
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if replay.poisoned:
-        tensor.untyped_storage().fill_(0xFF)
+        tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0xFF)
     replay.hold(region, tensor, tensor.data_ptr())
 
 

@@ -83,7 +83,7 @@ def _leaves(arguments: tuple[_Argument, ...]) -> Iterator[_Argument]:
 
 
 def _flattened(arguments: tuple[_Argument, ...], values: Any) -> list[Any]:
-    flat = []
+    flat: list[Any] = []
     for index, argument in enumerate(arguments):
         value = None if values is None else values[index]
         flat += _flattened(argument.fields, value) if argument.fields else [value]
