@@ -10,10 +10,10 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.ops import attention as ours
-from surgery.ops import attention_cudnn, attention_hopper, attention_inputs, attention_wide
 from surgery.ops.activation import activation
-from surgery.ops.operand import DENSE, Store
-from surgery.ops.qk import qk_norm
+from surgery.ops.attention import cudnn, hopper, inputs
+from surgery.ops.qk import QKNorm, qk_norm
+from surgery.ops.records import DENSE, Store
 
 from . import timing
 from .family import Settings
@@ -24,7 +24,7 @@ HEADS = {"wan_1560": 40, "flux_1024": 24, "flux_2048": 24, "wan_32760": 40}
 CHECKED_QUERIES = 128
 # A wrong kernel is off by about 1; the roundings of an all-E4M3 one add up to 0.06.
 MAX_ERROR = 0.1
-MAX_WIDE_ERROR = 0.003  # rounding P and the output to BF16
+MAX_16BIT_ERROR = 0.003  # rounding P and the output to BF16
 SECONDS = 0.3
 
 
@@ -71,17 +71,13 @@ class Problem:
         record = {"us": us, "tflop_s": rate, "relative_error": error, **more}
         return checked(record, (error <= MAX_ERROR, "wrong output"))
 
-    def run(self, form: str, store: Store) -> Tensor:
-        if form == "fp8":
-            out = ours.attention_fp8(self.q8, self.k8, (self.v,), self.scales, HEAD, store)
-        else:
-            out = ours.attention_int8(self.q, self.k, (self.v,), HEAD, store)
-        return out.dense if out.codes is None else out.codes
+    def of_kind(self, kind: str) -> ours.Problem:
+        if kind == "fp8":
+            return ours.Problem(self.q8, self.k8, self.v, HEAD, kind, scales=self.scales)
+        return ours.Problem(self.q, self.k, self.v, HEAD, kind)
 
-    def converted(self, form: str) -> attention_inputs.Inputs:
-        if form == "fp8":
-            return attention_inputs.for_fp8(self.q8, self.k8, (self.v,), self.scales)
-        return attention_inputs.for_int8(self.q, self.k, (self.v,))
+    def run(self, kind: str, store: Store) -> Tensor:
+        return ours.attention(self.of_kind(kind), store).data
 
 
 def attention(settings: Settings, results: Results) -> None:
@@ -91,8 +87,8 @@ def attention(settings: Settings, results: Results) -> None:
         problem = Problem(settings, case)
         length = str(problem.tokens)
         results.attempt(("attention", length, "bf16"), _bf16, problem)
-        if attention_wide.available(settings.device, HEAD):
-            results.attempt(("attention", length, "our_bf16"), _wide, problem)
+        if problem.on_hopper:
+            results.attempt(("attention", length, "our_bf16"), _our_bf16, problem)
         if settings.device.type == "cuda":
             results.attempt(("attention", length, "cudnn_fp8"), _cudnn, problem)
         for form in ("fp8", "int8"):
@@ -105,25 +101,20 @@ def attention(settings: Settings, results: Results) -> None:
 
 
 def _bf16(problem: Problem) -> Record:
-    heads = map(problem.by_head, (problem.q, problem.k, problem.v))
-    us, output = problem.time(functools.partial(F.scaled_dot_product_attention, *heads))
+    q, k, v = map(problem.by_head, (problem.q, problem.k, problem.v))
+    us, output = problem.time(functools.partial(F.scaled_dot_product_attention, q, k, v))
     return problem.record(us, output.transpose(1, 2).flatten(2))
 
 
-def _wide(problem: Problem) -> Record:
-    us, out = problem.time(
-        functools.partial(attention_wide.attention_wide, problem.q, problem.k, problem.v, DENSE)
-    )
-    record = problem.record(us, out.dense)
-    return checked(record, (record["relative_error"] <= MAX_WIDE_ERROR, "wrong output"))
+def _our_bf16(problem: Problem) -> Record:
+    record = problem.record(*problem.time(functools.partial(problem.run, "bf16", DENSE)))
+    return checked(record, (record["relative_error"] <= MAX_16BIT_ERROR, "wrong output"))
 
 
 def _cudnn(problem: Problem) -> Record:
     q, k, v = (x.unflatten(2, (-1, HEAD)) for x in (problem.q8, problem.k8, problem.v8))
     out = torch.empty_like(q)
-    us, _ = problem.time(
-        functools.partial(attention_cudnn.run, q, k, v, problem.scales, out, problem.e4m3.scale)
-    )
+    us, _ = problem.time(functools.partial(cudnn.run, q, k, v, problem.scales, out, problem.e4m3.scale))
     return problem.record(us, out.flatten(2))
 
 
@@ -132,10 +123,8 @@ def _ours(problem: Problem, form: str) -> Record:
     whole_us, codes = problem.time(functools.partial(problem.run, form, problem.e4m3))
     us = whole_us
     if problem.on_hopper:
-        store = problem.e4m3
-        out = store.allocate(problem.v, problem.v.shape, torch.bfloat16)
-        arguments = (problem.converted(form), form == "int8", torch.bfloat16, *out, store.scale, 1.0, 0)
-        us, codes = problem.time(functools.partial(attention_hopper.run, *arguments))[0], out.codes
+        call, out = problem.of_kind(form), problem.e4m3.allocate(problem.v, problem.v.shape, torch.bfloat16)
+        us, codes = problem.time(functools.partial(hopper.run, call, out, inputs.convert(call)))[0], out.codes
     record = problem.record(us, problem.run(form, DENSE), with_inputs_us=whole_us)
     return checked(record, (problem.error(codes) <= MAX_ERROR, "wrong E4M3 output"))
 
@@ -153,9 +142,10 @@ def _conversion(problem: Problem, results: Results) -> Record:
 
     def produce(scale: Tensor | None) -> None:
         for index, x in enumerate((problem.q, problem.k)):
-            qk_norm(x, weight, 1e-6, HEAD, rope=rope, scale=scale, scale_index=index)
+            out = torch.empty_like(x, dtype=x.dtype if scale is None else torch.uint8)
+            qk_norm(x, QKNorm(weight, 1e-6, HEAD, *rope, scale, index), out)
         if scale is not None and problem.on_hopper:
-            problem.converted("fp8")
+            inputs.convert(problem.of_kind("fp8"))
         elif scale is not None:
             activation(problem.v, problem.e4m3)
 

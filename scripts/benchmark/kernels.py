@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from surgery import formats
 from surgery.ops.activation import activation
 from surgery.ops.expand import expand
 from surgery.ops.gemv import gemv
-from surgery.ops.norm import norm
-from surgery.ops.operand import Modulation, Store, Weight
-from surgery.ops.qk import qk_norm
+from surgery.ops.norm import Norm, norm
+from surgery.ops.qk import QKNorm, qk_norm
+from surgery.ops.records import Epilogue, Modulation, Operand, Residual, Store, Weight
 from surgery.ops.store import dequantize
+from surgery.torch_private import tree_leaves, tree_map_only
 
 from . import timing
 from .family import Settings
@@ -129,28 +129,31 @@ def _problems(settings: Settings) -> Iterator[Problem]:
             f"{name} to {form}",
             rows,
             width,
-            lambda rows: (store(form), normal(rows, width), *extra(rows)),
+            lambda rows: (normal(rows, width), store(form), *extra(rows)),
             run,
-            lambda output, inputs: dequantize(output[-1], inputs[0], width)[0],
+            lambda output, _: dequantize(output, width)[0],
         )
 
     def layer_norm(form: str, rows: int, width: int) -> Problem:
-        def run(store: Store, x: Tensor, rows: Modulation) -> tuple:
-            return norm(x, store, eps=1e-6, modulation=rows, shift=0, scale=1)[1:]
+        def run(x: Tensor, to: Store, rows: Modulation) -> Operand:
+            return norm(x, Norm("layer_norm", 1e-6, modulation=rows, shift=0, scale=1), to)
 
         return producer("norm", form, rows, width, run, lambda _: (modulation(width),))
 
-    def residual_norm(store: Store, x: Tensor, rows: Modulation, branch: Tensor) -> tuple:
-        return norm(x, store, eps=1e-6, modulation=rows, shift=3, scale=4, branch=branch, gate=2)
+    def gated(rows: int) -> tuple:
+        return (Epilogue(residual=Residual(normal(rows, wan, 5), modulation(wan), 2)),)
 
     def qk(name: str, rows: int, width: int, group: int, fp8: bool) -> Problem:
         def make(rows: int) -> tuple:
             angles = normal(rows, HEAD // 2, 3, torch.float32)[0].repeat_interleave(2, -1)
             scale = bits(0.02, 0.02, 0.02) if fp8 else None
-            return normal(rows, width), normal(1, group, 4)[0, 0], (angles.cos(), angles.sin()), scale
+            weight = normal(1, group, 4)[0, 0]
+            return normal(rows, width), QKNorm(weight, 1e-6, HEAD, angles.cos(), angles.sin(), scale)
 
-        def run(x: Tensor, weight: Tensor, rope: tuple[Tensor, Tensor], scale: Tensor | None) -> Tensor:
-            return qk_norm(x, weight, 1e-6, HEAD, rope=rope, scale=scale)
+        def run(x: Tensor, how: QKNorm) -> Tensor:
+            out = torch.empty_like(x, dtype=torch.uint8 if fp8 else x.dtype)
+            qk_norm(x, how, out)
+            return out
 
         return Problem(f"qk {name} to {'e4m3' if fp8 else 'bf16'}", rows, width, make, run, as_values)
 
@@ -159,14 +162,9 @@ def _problems(settings: Settings) -> Iterator[Problem]:
     for form in ("e4m3", "nvfp4"):
         yield layer_norm(form, flux_tokens, flux)
         yield layer_norm(form, wan_tokens, small)
-        yield producer(
-            "residual + norm", form, wan_tokens, wan, residual_norm,
-            lambda rows: (modulation(wan), normal(rows, wan, 5)),
-        )  # fmt: skip
-        yield producer(
-            "gelu", form, wan_tokens, hidden, lambda s, x: (activation(x, s, gelu=True),), _nothing
-        )
-        yield producer("quantize", form, wan_tokens, wan, lambda s, x: (activation(x, s),), _nothing)
+        yield producer("gelu", form, wan_tokens, hidden, activation, lambda _: (Epilogue("gelu"),))
+        yield producer("quantize", form, wan_tokens, wan, activation, lambda _: ())
+    yield producer("residual", "bf16", wan_tokens, wan, activation, gated)
     for fp8 in (False, True):
         yield qk("across heads", wan_tokens, wan, wan, fp8)
         yield qk("per head", flux_tokens, flux, HEAD, fp8)
@@ -177,11 +175,7 @@ def _problems(settings: Settings) -> Iterator[Problem]:
         "gemv",
         6 * flux,
         flux,
-        lambda rows: (normal(1, flux, 6)[0], Weight(*packed(rows, flux), bits(1e-3), None, None, None)),
-        functools.partial(gemv, silu=True, quantize=False),
+        lambda rows: (normal(1, flux, 6)[0], Weight(*packed(rows, flux), bits(1e-3))),
+        functools.partial(gemv, silu=True),
         lambda output, _: output.t(),
     )
-
-
-def _nothing(rows: int) -> tuple:
-    return ()

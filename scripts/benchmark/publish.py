@@ -78,7 +78,7 @@ ATTENTION_TITLES = {
 }
 KERNEL_TITLES = {
     "norm": "Norm + AdaLN",
-    "residual + norm": "The same after gate and residual",
+    "residual": "Gate + residual",
     "gelu": "GELU",
     "quantize": "Quantize",
     "qk across heads": "QK-norm + RoPE, across heads",

@@ -48,14 +48,15 @@ def _map_of(x: Tensor) -> TensorMap:
     return encode(x.data_ptr(), x.shape, x.stride(), (1, TILE, TILE // x.itemsize), x.itemsize)
 
 
-def run(problem: Problem, out: Destination) -> None:
+def run(problem: Problem, out: Destination, converted: inputs.Converted | None = None) -> None:
+    """`converted` holds an 8-bit kind's inputs, for timing the kernel without their conversion."""
     values: dict[str, Any]
     if problem.kind == "bf16":
         q, k, v = aligned(problem.q), aligned(problem.k), aligned(problem.whole_v())
         values = {"v": _map_of(v)}
     else:
-        q, k, v, _scales, values = inputs.convert(problem)
-        values["v"] = v.data_ptr()
+        q, k, v, _scales, scale_fields = converted or inputs.convert(problem)
+        values = {"v": v.data_ptr(), **scale_fields}
     batch, queries, width = q.shape
     heads, cluster = width // TILE, 2 if queries >= _PAIR_FROM_QUERIES else 1
     kernel = _kernel(
