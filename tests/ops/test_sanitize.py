@@ -4,8 +4,10 @@ import pytest
 
 from surgery.cuda.nvrtc import Kernel
 from surgery.ops import registry, targets
+from surgery.ops.expand import Expansion
 from tests.cuda.stand_in import stand_in
 from tests.ops import interpreter, sanitize
+from tests.ops.gemm_cases import recorded_pair
 
 pytest.importorskip("triton")
 __all__ = ["stand_in"]
@@ -30,6 +32,14 @@ def switches(kernels):
     }
 
 
+@pytest.fixture(autouse=True)
+def ops_launch_their_kernels(stand_in, monkeypatch):
+    interpreter.bind_on_the_cpu(monkeypatch, 90, 132)
+    monkeypatch.setattr(registry, "launches_directly", lambda x: True)
+    monkeypatch.setattr("surgery.ops.attention.backend", lambda *_: "hopper")
+    monkeypatch.setattr("surgery.ops.gemv._room", lambda *_: 0)
+
+
 def test_it_launches_every_kernel_with_every_switch(stand_in, monkeypatch):
     loaded, triton_launches, load = [], set(), Kernel.on
 
@@ -38,10 +48,6 @@ def test_it_launches_every_kernel_with_every_switch(stand_in, monkeypatch):
             triton_launches.add((self.kernel.__name__, self.constants.get("LENGTHS")))
 
     interpreter.skip_the_compiler(monkeypatch, Checked)
-    interpreter.bind_on_the_cpu(monkeypatch, 90, 132)
-    monkeypatch.setattr(registry, "launches_directly", lambda x: True)
-    monkeypatch.setattr("surgery.ops.attention.backend", lambda *_: "hopper")
-    monkeypatch.setattr("surgery.ops.gemv._room", lambda *_: 0)
     monkeypatch.setattr(Kernel, "on", lambda kernel, device: (loaded.append(kernel), load(kernel, device))[1])
     for workload in sanitize.WORKLOADS.values():
         workload("cpu")
@@ -51,3 +57,13 @@ def test_it_launches_every_kernel_with_every_switch(stand_in, monkeypatch):
     assert not switches(targets.cuda_kernels()) - switches(loaded)
     attention = {(name, lengths) for name in ("statistics", "prepare", "attend") for lengths in (False, True)}
     assert triton_launches == attention | {("gemm", None)}
+
+
+def test_in_its_replay_a_product_is_handed_the_next_weights_expansion(stand_in):
+    _, replay, _ = recorded_pair(300, 384, 336, "cpu")
+    expansions = []
+    stand_in.kernels["gemm_fp8"] = lambda address: expansions.append(Expansion.from_address(address).rows)
+    stand_in.launches.clear()
+    replay()
+    assert [launch.name for launch in stand_in.launches] == ["expand", "gemm_fp8", "gemm_fp8"]
+    assert expansions == [384, 0]
