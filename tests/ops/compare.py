@@ -5,7 +5,6 @@ import importlib
 import torch
 
 from surgery import formats
-from surgery.ops import registry
 from surgery.ops.records import Modulation, Store
 from surgery.ops.store import dequantize
 
@@ -63,7 +62,7 @@ def both(op, *args, **kwargs):
 def opcheck(module, *arguments):
     """Whether the op of `surgery.ops.<module>` passes torch's checks, such as on what it writes to."""
     op = importlib.import_module(f"surgery.ops.{module}")._op
-    results = torch.library.opcheck(op._op, tuple(registry._flattened(op._arguments, arguments)))
+    results = torch.library.opcheck(op._op, op._signature.flatten(*arguments))
     return set(results.values()) == {"SUCCESS"}
 
 

@@ -35,7 +35,12 @@ def launches(request, monkeypatch):
     if on_gpu and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     tilings, launch = [], hopper.Tiling.launch
-    monkeypatch.setattr(hopper.Tiling, "launch", lambda *call: (tilings.append(call[0]), launch(*call)))
+
+    def noted(tiling, *call):  # returns nothing, so no launch is kept and every call comes here
+        tilings.append(tiling)
+        launch(tiling, *call)
+
+    monkeypatch.setattr(hopper.Tiling, "launch", noted)
     yield tilings
     assert tilings or not on_gpu
 
