@@ -49,12 +49,8 @@ def _map_of(x: Tensor) -> TensorMap:
     return encode(x.data_ptr(), x.shape, x.stride(), (1, TILE, TILE // x.itemsize), x.itemsize)
 
 
-<<<<<<< HEAD
-def run(problem: Problem, out: Destination) -> Launched | None:
-=======
-def run(problem: Problem, out: Destination, converted: inputs.Converted | None = None) -> None:
+def run(problem: Problem, out: Destination, converted: inputs.Converted | None = None) -> Launched | None:
     """`converted` holds an 8-bit kind's inputs, for timing the kernel without their conversion."""
->>>>>>> ops
     values: dict[str, Any]
     if problem.kind == "bf16":
         q, k, v = aligned(problem.q), aligned(problem.k), aligned(problem.whole_v())
