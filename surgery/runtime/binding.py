@@ -109,8 +109,8 @@ def _linears(
 ) -> dict[str, linear.Linear]:
     """The linear at `path`. If other code stands in for one of its `slices`, each of those instead."""
     module = find(root, path)
-    base, adapters, bypassed = lora.unwrap(module, precision.dtype)
-    members = [lora.unwrap(find(root, name), precision.dtype) for name in slices]
+    base, adapters, bypassed = lora.unwrap(module)
+    members = [lora.unwrap(find(root, name)) for name in slices]
     if not all([_is_slice_of(member.base, module, index) for index, member in enumerate(members)]):
         require_slices(root, path, slices)
         return {name: _called(find(root, name), precision) for name in slices}
@@ -122,7 +122,7 @@ def _linears(
         bound = _called(base, precision, tuple([member.base.out_features for member in members]))
     for parts in ([adapters], [member.adapters for member in members]):
         if any([len(part) > 0 for part in parts]):
-            bound = Adapted(bound, functools.partial(_terms, parts))
+            bound = Adapted(bound, functools.partial(_terms, parts, precision.dtype))
     hooks = offload.hooks_of([*bypassed, *[m for member in members for m in (*member.bypassed, member.base)]])
     return {path: offload.Fetched(bound, hooks) if hooks else bound}
 
@@ -139,8 +139,8 @@ def _called(module: nn.Module, precision: Precision, widths: tuple[int, ...] = (
     return linear.Called(module, text, widths)
 
 
-def _terms(parts: list[list[lora.Adapter]]) -> list[list[Term]]:
-    return [[adapter.term() for adapter in part] for part in parts]
+def _terms(parts: list[list[lora.Adapter]], dtype: torch.dtype) -> list[list[Term]]:
+    return [[adapter.term(dtype) for adapter in part] for part in parts]
 
 
 def require_slices(root: nn.Module, path: str, slices: tuple[str, ...]) -> None:

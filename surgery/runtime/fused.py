@@ -74,6 +74,7 @@ class FusedBinding:
             x.dtype,
             attention_override.in_force(),
             torch_private.has_global_hooks(),
+            torch.nn.functional.linear,
         )
         bound = kept.bound.get(setting)
         if bound is None:

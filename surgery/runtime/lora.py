@@ -18,8 +18,10 @@ class Adapter(NamedTuple):
     up: dict[str, Any]
     scalings: dict[str, Any]
 
-    def term(self) -> Term:
-        return Term(self.down["weight"], self.up["weight"], self.up["bias"], self.scalings[self.name])
+    def term(self, dtype: torch.dtype) -> Term:
+        tensors = (self.down["weight"], self.up["weight"], self.up["bias"])
+        down, up, bias = (x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors)
+        return Term(down, up, bias, self.scalings[self.name])
 
 
 class Unwrapped(NamedTuple):
@@ -28,7 +30,7 @@ class Unwrapped(NamedTuple):
     bypassed: list[nn.Module]  # the modules that the wrapper's `forward` would have called, and itself
 
 
-def unwrap(module: Any, dtype: torch.dtype) -> Unwrapped:
+def unwrap(module: Any) -> Unwrapped:
     """Any module but a plain LoRA wrapper is its own base."""
     itself, kind = Unwrapped(module, [], []), type(module)
     if kind.__name__ != "Linear" or kind.__module__ != "peft.tuners.lora.layer":
@@ -43,7 +45,7 @@ def unwrap(module: Any, dtype: torch.dtype) -> Unwrapped:
         down, up, dropout = downs[name], ups[name], dropouts[name]
         if name in module.lora_variant or type(down) is not nn.Linear or type(up) is not nn.Linear:
             return itself
-        if is_watched(down) or is_watched(up) or is_watched(dropout) or down.weight.dtype != dtype:
+        if is_watched(down) or is_watched(up) or is_watched(dropout):
             return itself
         if type(dropout) is not nn.Identity and (dropout.training or type(dropout) is not nn.Dropout):
             return itself

@@ -72,8 +72,9 @@ class TestWhatIsTimed:
 
     def test_a_call_that_was_timed_is_not_recorded(self):
         x, weight = make_case(FP8_MODE, (1, 600, 64), 256, BF16)
+        weights = [lambda: weight.codes, lambda: weight.block_scales]
         recordings = [
-            recording.record(lambda: Gemm(BF16)(x, weight).dense, [x.codes], [])[1] for _ in range(2)
+            recording.record(lambda: Gemm(BF16)(x, weight).dense, [x.codes], weights)[1] for _ in range(2)
         ]
         assert recordings[0] is None and recordings[1] is not None
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import pickle
+from unittest import mock
 
 import accelerate
 import pytest
@@ -11,7 +13,8 @@ import torch
 from diffusers import FirstBlockCacheConfig
 
 import surgery
-from surgery.runtime import graphs
+from surgery.engine import graphs
+from surgery.runtime import graphed_forward
 from tests.runtime.models import (
     FLUX,
     ON_GPU,
@@ -57,7 +60,7 @@ class Pair:
 
 
 def captured(model):
-    return list(vars(model)["_graphed_forward"].captures.steps.values())
+    return list(vars(model)["_graphed_forward"].graphs.steps.values())
 
 
 def with_text(inputs, tokens):
@@ -70,7 +73,9 @@ def test_a_replay_runs_no_block_and_leaves_earlier_results_alone(folder, options
     first = pair.check()
     kept, other = first.clone(), pair.inputs | {"timestep": pair.inputs["timestep"] / 2}
     expected = run(pair.plain, other)
-    monkeypatch.setattr(type(pair.graphed), "forward", lambda *args, **kwargs: pytest.fail("forward ran"))
+    monkeypatch.setattr(
+        graphed_forward.GraphedForward, "run", lambda *args, **kwargs: pytest.fail("forward ran")
+    )
     second = run(pair.graphed, other)
     assert torch.equal(second, expected)
     assert torch.equal(first, kept) and not torch.equal(first, second)
@@ -151,7 +156,7 @@ def test_a_scale_for_each_call_keeps_both_graphs(export, options):
     assert captured(pair.graphed)[-1] is before[0]
 
 
-def test_a_change_of_options_weights_or_attention_backend(export, options):
+def test_a_change_of_weights_or_attention_backend(export, options):
     pair = Pair(export(WAN), options)
 
     def replace_a_bias(pipe):
@@ -161,7 +166,6 @@ def test_a_change_of_options_weights_or_attention_backend(export, options):
     pair.check()
     for change in (
         lambda pipe: surgery.configure(pipe.transformer, weights="expanded"),
-        lambda pipe: surgery.configure(pipe.transformer, fuse=False),
         replace_a_bias,
         lambda pipe: pipe.transformer.set_attention_backend("_native_math"),
     ):
@@ -205,7 +209,7 @@ def test_switching_off_restores_the_stock_forward(export):
 
 def test_freeing_the_weights_frees_the_graphs(export):
     model = load(export(WAN), cuda_graph=True)
-    captures = vars(model)["_graphed_forward"].captures
+    captures = vars(model)["_graphed_forward"].graphs
     run(model, inputs_of(export(WAN)))
     captures.steps["a step"] = None
     model.to(torch.bfloat16)
@@ -219,12 +223,28 @@ def test_compiling_the_whole_model_takes_over(export):
     )
 
 
+def patch_forward(module):
+    module.forward = functools.partial(module.forward)
+
+
+class Wrapping(torch.nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, *args, **kwargs):
+        return self.block(*args, **kwargs)
+
+
 CPU = torch.device("cpu")
 OBSTACLES = [
     ("a step cache", lambda model: model.enable_cache(FirstBlockCacheConfig())),
     ("offloading", lambda model: model.enable_group_offload(CPU, CPU, num_blocks_per_group=1)),
     ("offloading", lambda model: accelerate.cpu_offload(model, CPU)),
     ("offloading", lambda model: accelerate.cpu_offload_with_hook(model, CPU)),
+    ("a patched forward", lambda model: patch_forward(model.blocks[1])),
+    ("a patched forward", lambda model: patch_forward(model.condition_embedder)),
+    ("a replaced block", lambda model: model.blocks.__setitem__(1, Wrapping(model.blocks[1]))),
     ("a forward hook", lambda model: model.blocks[1].register_forward_hook(lambda *_: None)),
 ]
 
@@ -237,7 +257,7 @@ def test_what_needs_python_in_every_step_is_refused(export, name, add):
     with model.cache_context("cond"):
         with pytest.raises(surgery.OptionError, match=f"cannot work with {name}"):
             run(model, inputs)
-        assert name in graphs.status(model)
+        assert name in graphed_forward.status(model)
         surgery.configure(model, cuda_graph=False)
         torch.testing.assert_close(run(model, inputs), expected)
     with pytest.raises(surgery.OptionError, match=f"cannot work with {name}"):
@@ -267,17 +287,102 @@ def test_a_move_to_the_cpu_and_back(export):
 
 
 @pytest.mark.gpu
-def test_a_replay_on_a_side_stream(export):
-    pair = Pair(export(WAN), ON_GPU)
-    expected, stream = pair.check(), torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        found = run(pair.graphed, pair.inputs)
-    stream.synchronize()
-    assert torch.equal(found, expected)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("attention", ["fp8", "int8"])
 def test_eight_bit_attention_and_the_triton_gemm(export, attention):
     options = dict(attention=attention, attention_min_tokens=0, gemm="triton")
     Pair(export("flux_nvfp4_fp8attn"), ON_GPU | options).check()
+
+
+def test_a_patch_on_the_class_or_on_the_model_is_refused(export, options, monkeypatch):
+    pair, model = Pair(export(WAN), options), load(export(WAN))
+    pair.check()
+    kind = type(pair.graphed.rope)
+    stock = kind.forward
+    monkeypatch.setattr(kind, "forward", functools.wraps(stock)(lambda *args: stock(*args)))
+    with pytest.raises(surgery.OptionError, match=r"a patched forward \(on rope"):
+        run(pair.graphed, pair.inputs)
+    monkeypatch.undo()
+    patch_forward(model)
+    with pytest.raises(surgery.OptionError, match=r"a patched forward \(on the transformer"):
+        surgery.configure(model, cuda_graph=True)
+
+
+def test_blocks_that_a_cache_swaps_in_for_each_call_are_refused(export, options):
+    """That is how cache-dit works."""
+    pair = Pair(export(WAN), options)
+    pair.check()
+    model, cached = pair.graphed, torch.nn.ModuleList([Wrapping(pair.graphed.blocks[0])])
+    with (
+        mock.patch.dict(model._modules, blocks=cached),
+        pytest.raises(surgery.OptionError, match="replaced block"),
+    ):
+        run(model, pair.inputs)
+    pair.check()
+
+
+def test_a_step_that_keeps_changing_an_attribute_is_refused(export, options):
+    class Counting(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    pair = Pair(export(WAN), options)
+    pair.graphed.norm_out = Counting()
+    with pytest.raises(surgery.OptionError, match="changes its modules' attributes"):
+        run(pair.graphed, pair.inputs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.pos_embed, "theta", 100),
+        lambda model: setattr(model.pos_embed, "axes_dim", model.pos_embed.axes_dim[::-1]),
+        lambda model: setattr(model.time_text_embed.time_proj, "scale", 2),
+        lambda model: setattr(model.transformer_blocks[0].norm2, "eps", 10.0),
+        lambda model: model.single_transformer_blocks.pop(0),
+    ],
+    ids=["theta", "a list", "a nested module's", "a block's", "a block less"],
+)
+def test_a_changed_attribute_is_noticed(export, options, change):
+    pair = Pair(export(FLUX), options)
+    before = pair.check()
+    pair.both(lambda pipe: change(pipe.transformer))
+    assert not torch.equal(pair.check(), before)
+
+
+def test_options_that_take_turns_keep_their_graphs(export, options):
+    pair, rounds = Pair(export(WAN), options), []
+    for _ in range(2):
+        for activations, fuse in (("bf16", True), ("fp8", True), ("fp8", False)):
+            for model in (pair.graphed, pair.plain):
+                surgery.configure(model, activations=activations, fuse=fuse)
+            pair.check()
+        rounds.append(captured(pair.graphed))
+    assert len(rounds[0]) == 3 and all(a is b for a, b in zip(*rounds, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("then", ["drop the graphs", "replay here"])
+def test_a_replay_that_is_pending_on_a_side_stream(export, then):
+    pair = Pair(export(WAN), ON_GPU)
+    expected, stream = pair.check(), torch.cuda.Stream()
+    shapes = [(x.shape, x.dtype) for x in captured(pair.graphed)[0].inputs]
+    other = pair.inputs | {"hidden_states": -pair.inputs["hidden_states"]}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(2**30)
+        found = run(pair.graphed, pair.inputs)
+    if then == "replay here":
+        run(pair.graphed, other)
+        torch.cuda.current_stream().synchronize()
+        assert stream.query()  # the two share their buffers, so the second has waited for the first
+    else:
+        surgery.configure(pair.graphed, cuda_graph=False)
+        assert stream.query()
+        # These take the places of the graph's inputs, which a pending step would overwrite.
+        fresh = [torch.zeros(shape, dtype=dtype, device="cuda") for shape, dtype in shapes * 8]
+        torch.cuda.synchronize()
+        assert not any(x.any() for x in fresh)
+    assert torch.equal(found, expected)

@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import surgery
 from scripts.benchmark import models, synthetic
 from surgery.checkpoint.convert import convert
-from surgery.runtime import backends
-from surgery.runtime.linear import PackedLinear, Port
-from tests.runtime.models import FLUX, ON_GPU, WAN, cosine, error, inputs_of, load, run
+from surgery.runtime import attention_override
+from surgery.runtime.linear import MergedSlice, PackedLinear
+from tests.runtime.models import FLUX, ON_GPU, WAN, cosine, error, inputs_of, load, run, stock_twin
 
 MODES = ["nvfp4", "fp8", "bf16"]
 # Against FP32 in the same mode. Rounding to 16 bits flips codes, the more so the coarser they are.
@@ -87,7 +87,7 @@ def test_each_linear_on_the_gpu_equals_its_reference(export, name):
         for each in (reference, model):
             surgery.configure(each, activations=activations)
         for path, linear in reference.named_modules():
-            if isinstance(linear, PackedLinear | Port):
+            if isinstance(linear, PackedLinear | MergedSlice):
                 x = torch.randn(3, 5, linear.in_features, generator=rng).bfloat16()
                 assert error(model.get_submodule(path)(x.cuda()), linear(x)) < 0.01, (activations, path)
 
@@ -105,15 +105,15 @@ def test_expanded_weights_and_the_attention_threshold(folder):
 
 def test_our_16_bit_attention_takes_the_place_of_diffusers(twins, monkeypatch):
     """On the CPU, with the op's reference standing in for the kernel."""
-    monkeypatch.setattr("surgery.ops.attention_wide.available", lambda *_: True)
+    monkeypatch.setattr("surgery.runtime.binding.why_no_kernel", lambda *_: "")
     surgery.configure(twins.ours, stock_attention=False)
     expected = run(twins.stock, twins.inputs)
     with monkeypatch.context() as patch:
-        patch.setattr("surgery.runtime.attention.dispatch_attention_fn", None)
+        patch.setattr("surgery.runtime.binding.dispatch_attention_fn", None)
         assert error(run(twins.ours, twins.inputs), expected) < 1e-5
         traced = torch.compile(twins.ours, fullgraph=True, backend="eager")
         assert error(run(traced, twins.inputs), expected) < 1e-5
-    monkeypatch.setattr("surgery.runtime.attention.attention_wide", None)
+    monkeypatch.setattr("surgery.engine.run.attention", None)
     for chosen in (sdpa_kernel(SDPBackend.MATH), diffusers.attention_backend("_native_math")):
         with chosen:
             assert error(run(twins.ours, twins.inputs), expected) < 1e-5
@@ -125,9 +125,9 @@ def test_intercepting_pytorchs_attention_counts_as_choosing_a_back_end():
             return function(*args, **kwargs or {})
 
     with torch.device("cpu"):
-        assert backends.none_chosen()
+        assert not attention_override.in_force()
         with Watching():
-            assert not backends.none_chosen()
+            assert attention_override.in_force()
 
 
 @pytest.mark.gpu
@@ -138,7 +138,7 @@ def test_our_16_bit_attention_steps_aside_for_a_chosen_back_end(folder, monkeypa
     inputs = inputs_of(folder, device="cuda", dtype=torch.bfloat16)
     ours = [run(model, inputs) for _ in range(3)][-1]  # recorded by now
     assert "attention, hopper kernel" in surgery.explain(model)
-    monkeypatch.setattr("surgery.runtime.attention.attention_wide", lambda *_: pytest.fail("our kernel ran"))
+    monkeypatch.setattr("surgery.engine.run.attention", lambda *_: pytest.fail("our kernel ran"))
     for chosen in (sdpa_kernel(SDPBackend.MATH), diffusers.attention_backend("_native_math")):
         with chosen:
             assert 0 < error(run(model, inputs), ours) < 0.03
@@ -161,17 +161,41 @@ def test_from_pretrained_then_to_the_gpu(export, tmp_path):
 
 @pytest.mark.gpu
 def test_a_failed_self_test_stops_the_load(export, monkeypatch):
-    from surgery.runtime.state import prepare
 
     from surgery.ops import selftest
 
     def fail(*args):
         raise surgery.KernelError("planted")
 
-    prepare.cache_clear()
-    monkeypatch.setattr(selftest, "run", fail)
+    monkeypatch.setattr(selftest, "layers", fail)
     with pytest.raises(surgery.KernelError, match="planted"):
         load(export(WAN), **ON_GPU)
     model = load(export(WAN), **ON_GPU | dict(device="cpu")).cuda()
     with pytest.raises(surgery.KernelError, match="planted"):
         run(model, inputs_of(export(WAN), device="cuda", dtype=torch.bfloat16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tensor", ["bias", "weight_scale_bits", "codes", "expanded"])
+def test_a_half_moved_layer_is_refused_before_any_launch(export, tensor):
+    model = load(export(WAN), **ON_GPU | dict(gemm="fixed", weights="expanded"))
+    inputs = inputs_of(export(WAN), device="cuda", dtype=torch.bfloat16)
+    expected = [run(model, inputs) for _ in range(4)][-1]
+    parameter = model.blocks[1].attn1.to_qkv.get_parameter(tensor)
+    parameter.data = parameter.data.cpu()
+    with pytest.raises(surgery.KernelError, match="cpu"):
+        run(model, inputs)
+    parameter.data = parameter.data.cuda()
+    assert torch.equal(run(model, inputs), expected)
+
+
+def test_each_sample_may_have_its_own_rope(export, device):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    ours, stock = load(export(WAN), device=device, dtype=dtype, activations="bf16"), stock_twin(export(WAN))
+    width, rng = stock.blocks[1].norm1.normalized_shape[0], torch.Generator().manual_seed(0)
+    x, angles = torch.randn(2, 20, width, generator=rng), torch.randn(2, 20, 1, 64, generator=rng) * 3
+    rope = angles.cos().repeat_interleave(2, 3), angles.sin().repeat_interleave(2, 3)
+    with torch.no_grad():
+        expected = stock.blocks[1].attn1(x, None, None, rope)
+        found = ours.blocks[1].attn1(x.to(device, dtype), None, None, tuple(t.to(device) for t in rope))
+    assert error(found, expected) < (1e-5 if device == "cpu" else 0.02)
