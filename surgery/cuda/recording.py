@@ -204,7 +204,8 @@ class Recorder(TorchDispatchMode):
         outputs = [leaf for leaf in tree_leaves(result) if leaf is not None]
         written = torch_private.written_arguments(function, args, kwargs) if is_operator else []
         device = self.inputs[0].tensor.device
-        if not all(_is_plain(tensor) and tensor.device == device for tensor in (*outputs, *written)):
+        stays = all(_is_plain(tensor) and tensor.device == device for tensor in (*outputs, *written))
+        if not stays or (is_operator and _size_depends_on_values(function, args)):
             self.sound = False
         elif written or not outputs:
             self.sound &= all(self._region_of(tensor) in self.made for tensor in written)
@@ -295,6 +296,13 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and value.numel() > 0 and not value.is_meta
 
 
+def _size_depends_on_values(operator: Any, args: tuple) -> bool:
+    """As for `nonzero`. Such a size is a value read on the host."""
+    if operator is torch.ops.aten.index.Tensor:  # which has the tag whatever its indices are
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return torch.Tag.dynamic_output_shape in operator.tags
+
+
 def _arrange(regions: list[_Region]) -> tuple[list[tuple[int, int]], int]:
     """Offsets in one allocation, and its size. Regions that are in use at the same time do not overlap."""
     placed: list[tuple[int, int, _Region]] = []
@@ -324,7 +332,7 @@ def _allocate_scratch(offsets: list[tuple[int, int]], size: int, device: Any, re
 def _allocate(shape: Any, strides: Any, dtype: Any, device: Any, region: int, replay: Replay) -> None:
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if replay.poisoned:
-        tensor.untyped_storage().fill_(0xFF)
+        tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0xFF)
     replay.hold(region, tensor, tensor.data_ptr())
 
 

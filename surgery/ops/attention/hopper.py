@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery.cuda.launch import Launched
 from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import INTEGER, POINTER, address, structure
 from surgery.cuda.tensor_map import TensorMap, encode
@@ -48,14 +49,15 @@ def _map_of(x: Tensor) -> TensorMap:
     return encode(x.data_ptr(), x.shape, x.stride(), (1, TILE, TILE // x.itemsize), x.itemsize)
 
 
-def run(problem: Problem, out: Destination) -> None:
+def run(problem: Problem, out: Destination, converted: inputs.Converted | None = None) -> Launched | None:
+    """`converted` holds an 8-bit kind's inputs, for timing the kernel without their conversion."""
     values: dict[str, Any]
     if problem.kind == "bf16":
         q, k, v = aligned(problem.q), aligned(problem.k), aligned(problem.whole_v())
         values = {"v": _map_of(v)}
     else:
-        q, k, v, _scales, values = inputs.convert(problem)
-        values["v"] = v.data_ptr()
+        q, k, v, _scales, scale_fields = converted or inputs.convert(problem)
+        values = {"v": v.data_ptr(), **scale_fields}
     batch, queries, width = q.shape
     heads, cluster = width // TILE, 2 if queries >= _PAIR_FROM_QUERIES else 1
     kernel = _kernel(
@@ -63,7 +65,7 @@ def run(problem: Problem, out: Destination) -> None:
     )
     function = kernel.on(q.get_device())
     clusters = min(batch * heads * -(-queries // (TILE * cluster)), function.resident_blocks // cluster)
-    function(
+    return function(
         (clusters * cluster, 1, 1),
         q=_map_of(q),
         k=_map_of(k),
