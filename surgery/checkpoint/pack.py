@@ -1,4 +1,4 @@
-"""Turns a source and its plan into the re-packed tensors. Codes are moved, never decoded."""
+"""Turns a source and its plan into the re-packed tensors. A linear's codes are moved, never decoded."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +14,7 @@ from surgery.checkpoint.format import tiles
 from surgery.checkpoint.format.contents import contents
 from surgery.checkpoint.model.recipe import TableRule
 from surgery.checkpoint.plan import input_scale
+from surgery.checkpoint.source.decoding import decoded_bands
 from surgery.checkpoint.source.linears import Rows
 from surgery.checkpoint.source.transformer import Source
 
@@ -24,6 +25,7 @@ Bands = Iterator[np.ndarray]  # a matrix, some rows at a time
 
 def pack(source: Source, plan: Plan) -> list[Pending]:
     data: dict[str, Data] = {name: _unchanged(rows) for name, rows in source.dense.items()}
+    data |= {f"{name}.weight": ("F32", partial(decoded_bands, source, name)) for name in source.decoded}
     for name, table in source.model.tables.items():
         data[name] = "I32", partial(_folded_table, source.dense[table.source], table)
     layers = {layer.name: layer for layer in plan.layers}

@@ -17,6 +17,7 @@ from surgery.checkpoint.files import limits
 from surgery.checkpoint.files.components import convertible_components
 from surgery.checkpoint.format.validate import validate_for_load
 from surgery.checkpoint.model.from_class import find_class
+from surgery.checkpoint.source import decoding
 from surgery.cli import text
 from surgery.errors import CheckpointError
 from tests.checkpoint.editing import (
@@ -213,14 +214,42 @@ def test_odd_widths_ties_and_buffers(odd, converted):
     assert_same_tensors(rest, kept | {"second.weight": source["first.weight"]})
 
 
-@pytest.mark.parametrize(
-    ("name", "shape"), [("doubling", (16, 16)), ("conv", (16, 16, 1)), ("first", (16, 16))]
-)
-def test_only_a_plain_linear_may_be_quantized(odd, name, shape):
+def test_a_quantized_module_that_is_no_plain_linear_is_decoded(odd, converted, monkeypatch):
+    monkeypatch.setattr(decoding, "_BAND_ROWS", 5)
+    rng = torch.Generator().manual_seed(0)
+    own = dict(
+        weight=torch.randint(0, 256, (16, 8), generator=rng, dtype=torch.uint8),
+        weight_scale=torch.randint(0, 127, (16, 1), generator=rng).byte().view(torch.float8_e4m3fn),
+        weight_scale_2=torch.tensor(0.25),
+    )
+    every_code = torch.arange(256).byte().where(torch.arange(256) % 128 < 127, 0).view(torch.float8_e4m3fn)
     with edit_tensors(odd) as tensors:
-        tensors |= fp8(name, shape)
+        tensors |= {f"doubling.{leaf}": tensor for leaf, tensor in own.items()}
+        tensors |= {"conv.weight": every_code.view(16, 16, 1), "conv.weight_scale": torch.arange(1.0, 17)}
+    out = load_tensors(converted(odd))
+    assert torch.equal(out["doubling.weight"], decode_weight(own, 16, 16, False))
+    assert torch.equal(
+        out["conv.weight"][..., 0], every_code.view(16, 16).float() * torch.arange(1, 17)[:, None]
+    )
+    assert {note.tensor for note in findings(odd, "note")} == {"doubling.weight", "conv.weight"}
+    swapped = load_tensors(converted(odd, nibbles="high"))["doubling.weight"]
+    assert torch.equal(swapped, out["doubling.weight"].view(16, 8, 2).flip(2).flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("first", {}, "is shared"),
+        ("doubling", {"pre_quant_scale": torch.ones(16)}, "has a pre_quant_scale"),
+        ("doubling", {"weight": torch.full((16, 16), torch.nan).to(torch.float8_e4m3fn)}, "NaN"),
+        ("doubling", {"weight": torch.zeros(16, 8).to(torch.float8_e4m3fn)}, "Expected shape [16, 16]"),
+    ],
+)
+def test_a_quantized_weight_that_cannot_be_decoded_is_refused(odd, name, change, words):
+    with edit_tensors(odd) as tensors:
+        tensors |= fp8(name, (16, 16)) | {f"{name}.{leaf}": tensor for leaf, tensor in change.items()}
     finding = only(odd, "fault")
-    assert finding.tensor == f"{name}.weight" and "only a plain nn.Linear" in finding.cause
+    assert finding.tensor == f"{name}.weight" and words in finding.cause
 
 
 def test_the_index_and_the_classes_agree_on_what_is_a_transformer():
@@ -259,9 +288,11 @@ def test_a_pipelines_quantized_controlnet_is_converted_too(pipeline, converted):
     assert levels(out) == {"transformer": "fused", "controlnet": "generic"} and check(out).findings == ()
 
 
-def test_an_unquantized_controlnet_is_carried_over(pipeline, converted):
+def test_an_unquantized_controlnet_is_carried_over(pipeline, converted, export):
     with edit_json(pipeline / "controlnet" / "config.json") as config:
         del config["quantization_config"]
+    assert levels(pipeline) == {"transformer": "fused", "controlnet": "generic"}  # its tensors give it away
+    stock_twin(export("flux_controlnet")).save_pretrained(pipeline / "controlnet")
     out = converted(pipeline)
     assert levels(out) == {"transformer": "fused"} and ensure_converted(out) == out
     assert snapshot(out / "controlnet") == snapshot(pipeline / "controlnet")

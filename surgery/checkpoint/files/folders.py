@@ -127,14 +127,18 @@ def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findin
 
 
 def _quant_method(pipeline: Path, component: str) -> str:
-    """What a component's config says, if it has one that can be read."""
+    """What a component's config says, or else its tensors' names, as far as they can be read."""
     if not tensors.is_plain_name(component):
         return ""
     try:
         entries = read_json(pipeline / component / CONFIG).get("quantization_config")
+        if entries and isinstance(entries, dict):
+            return str(entries.get("quant_method", "modelopt"))
+        names = tensors.read_folder(pipeline / component).tensors
     except UnsoundCheckpoint:
         return ""
-    return str(entries.get("quant_method", "modelopt")) if entries and isinstance(entries, dict) else ""
+    # diffusers would take such a model's codes for its weights.
+    return "modelopt" if any(name.endswith(".weight_scale") for name in names) else ""
 
 
 def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:

@@ -59,6 +59,7 @@ def describe_class(name: object, config: dict[str, Any], file: Path | str) -> Ar
         model.tensors[key] = tuple(tensor.shape)
         if dtype := _INTEGER_DTYPES.get(str(tensor.dtype)):
             model.dtypes[key] = dtype
+    model.borrowed = _borrowed(stock)
     return model
 
 
@@ -99,6 +100,20 @@ def _build(model_class: Any, config: dict[str, Any], file: Path | str) -> Any:
     except Exception as error:  # a constructor may raise anything on a value that it did not expect
         cause = f"{model_class.__name__} cannot be built from this config: {type(error).__name__}: {error}."
         raise fault(file, None, cause, "Use the config that came with these weights.") from error
+
+
+def _borrowed(stock: Any) -> set[str]:
+    """What `from_transformer(controlnet, transformer)` takes from the transformer, if the class has that."""
+    names: set[str] = set()
+
+    class Lender:
+        def __getattr__(self, name: str) -> None:
+            names.add(name)
+
+    lend = getattr(stock, "from_transformer", None)
+    if lend is not None and list(inspect.signature(lend).parameters) == ["controlnet", "transformer"]:
+        lend(stock, Lender())
+    return names
 
 
 def _blocks(module: "nn.Module", prefix: str) -> list[str]:

@@ -3,7 +3,7 @@
 from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.findings import Findings
 from surgery.checkpoint.model.recipe import recipe_for_class
-from surgery.checkpoint.source.declared import ALGORITHMS
+from surgery.checkpoint.source.declared import ALGORITHMS, WEIGHTS_ONLY
 from surgery.checkpoint.source.ignore import matches
 from surgery.checkpoint.source.linears import RECALIBRATE
 from surgery.checkpoint.source.transformer import Source
@@ -43,15 +43,16 @@ def compare_declared(source: Source, findings: Findings) -> None:
                 findings.add("warning", weight.tensor.file, weight.tensor.name, cause, remedy)
             continue
         file, module = linear.codes.tensor.file, linear.codes.tensor.name.removesuffix(".weight")
+        algorithm = declared.algorithm_of(name) if declared else None
         if ignored and not linear.full_precision:
             remedy = "It runs with its packed weights on unquantized input; take it off `ignore` to fuse it."
             findings.add(
                 "warning", file, f"{module}.weight", "The layer is ignored, yet it is packed.", remedy
             )
-        elif not ignored and linear.input_scale is None:
+        elif not ignored and linear.input_scale is None and algorithm != WEIGHTS_ONLY:
             remedy = "The layer runs unfused on unquantized input; calibrate the model to fuse it."
             findings.add("warning", file, f"{module}.input_scale", "The input scale is missing.", remedy)
-        if (algorithm := declared.algorithm_of(name) if declared else None) is None:
+        if algorithm is None:
             continue
         if ALGORITHMS[algorithm] != linear.format:
             cause = f"The config says {algorithm}, but the tensors are {linear.format.upper()}."

@@ -10,7 +10,8 @@ from surgery.checkpoint.files.documents import brief, parse_json
 from surgery.checkpoint.files.tensors import Weights
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, UnsoundCheckpoint, fault
 
-ALGORITHMS = {"NVFP4": "nvfp4", "NVFP4_AWQ": "nvfp4", "NVFP4_SVD": "nvfp4", "FP8": "fp8"}
+WEIGHTS_ONLY = "W4A16_NVFP4"  # also what ModelOpt calls a quantized embedding
+ALGORITHMS = {**dict.fromkeys(("NVFP4", "NVFP4_AWQ", "NVFP4_SVD", WEIGHTS_ONLY), "nvfp4"), "FP8": "fp8"}
 SUPPORTED = f"Use a ModelOpt export in one of {', '.join(ALGORITHMS)}, or a mix of them."
 
 

@@ -1,6 +1,7 @@
 """Matches a source's tensors to the model's, whatever their names, and checks shapes and scales."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,10 +21,8 @@ NVFP4_RANGE = np.float32(6 * 448)
 RECALIBRATE = "Calibrate and export the model again."
 MATCH_CONFIG = "Use the config that came with these weights, or download the checkpoint again."
 _FORMAT_NAMES = {"nvfp4": "nvfp4", "fp8": "fp8", "float8_e4m3fn": "fp8"}
-_LEAVES = (
-    *("weight", "weight_scale", "weight_scale_2", "input_scale", "comfy_quant"),
-    *("pre_quant_scale", "svdquant_lora_a", "svdquant_lora_b"),
-)
+_REWRITING_LEAVES = ("pre_quant_scale", "svdquant_lora_a", "svdquant_lora_b")  # the codes are not the weight
+_LEAVES = ("weight", "weight_scale", "weight_scale_2", "input_scale", "comfy_quant", *_REWRITING_LEAVES)
 _RECIPROCAL_LEAVES = ("weight_global_scale", "input_global_scale", "input_absmax", "alpha")
 
 
@@ -95,14 +94,25 @@ class Reader:
 
     def plain(self, name: str, shape: tuple[int, ...], dtype: str | None) -> Rows:
         """A tensor that belongs to no packable linear. It is floating unless `dtype` says otherwise."""
-        module = name.removesuffix(".weight")
-        if name in self.tensors and f"{module}.weight_scale" in self.tensors:
-            self._claim(module, _LEAVES)
-            cause = "It is quantized, but only a plain nn.Linear that shares no weight can be packed."
-            raise fault(
-                self.tensors[name].file, name, cause, "Export the model with this module unquantized."
-            )
         return whole(self.take(name, (dtype,) if dtype else FLOATS, shape))
+
+    def has_scale(self, name: str) -> bool:
+        return name.endswith(".weight") and name in self.tensors and f"{name}_scale" in self.tensors
+
+    def as_matrix(
+        self, module: str, shape: tuple[int, ...], tied: bool, mark: Any, reciprocal: bool
+    ) -> Packed | None:
+        """The quantized weight of a module that is no plain linear, with a row for each first index."""
+        codes, columns = self.tensors[f"{module}.weight"], math.prod(shape[1:])
+        extras = [leaf for leaf in _REWRITING_LEAVES if f"{module}.{leaf}" in self.tensors]
+        if tied or extras or len(shape) < 2 or 0 in shape:
+            self._claim(module, _LEAVES + _RECIPROCAL_LEAVES)
+            fact = "is shared" if tied else f"has a {extras[0]}" if extras else "is no matrix"
+            cause = f"It is quantized and {fact}, so it can be neither packed nor decoded."
+            raise fault(codes.file, codes.name, cause, "Export the model with this module unquantized.")
+        if codes.dtype == "F8_E4M3" and codes.shape == shape:
+            self.tensors = self.tensors | {codes.name: replace(codes, shape=(shape[0], columns))}
+        return self.packed(RowMap(module, shape[0], (range(shape[0]),)), columns, mark, reciprocal)
 
     def _claim(self, module: str, leaves: tuple[str, ...]) -> None:
         for leaf in leaves:

@@ -77,7 +77,7 @@ def read_source(transformer: Transformer, overrides: Overrides, findings: Findin
     reader = Reader(weights.tensors, transformer.path, findings)
     _read_tensors(source, reader, names, header)
     _read_attention(source, reader, names)
-    _report_unused(reader, model.recipe, names)
+    _report_unused(reader, model, names)
     if not any(reader.is_packed(names.linear(model, name).name) for name in model.linears):
         severity: Severity = "warning" if transformer.beside_quantized else "fault"
         remedy = "`surgery quantize` calibrates a BF16 model."
@@ -92,7 +92,7 @@ def read_source(transformer: Transformer, overrides: Overrides, findings: Findin
 
 def _resolve_layout(source: Source, overrides: Overrides, file: Path, findings: Findings) -> None:
     found, declared = source.layout, source.declared
-    if matrices := list(dict.fromkeys(p.matrix for p in source.packed.values() if p.matrix)):
+    if matrices := list(dict.fromkeys(p.matrix for p in source.quantized.values() if p.matrix)):
         found = layout.resolve_nibbles(found, overrides.nibbles, source.weights.files[0], findings)
         source.layout, source.orders = layout.resolve_scales(found, matrices, overrides.scales, findings)
     else:
@@ -130,11 +130,21 @@ def _find_declared(config: dict[str, Any], file: Path, header: Header, weights: 
 
 
 def _read_tensors(source: Source, reader: Reader, names: Naming, header: Header) -> None:
-    model, findings = source.model, reader.findings
+    model, findings, reciprocal = source.model, reader.findings, source.layout.name == "LightX2V"
+
+    def mark_of(module: str) -> Any:
+        return header.layers.get(module, header.layers.get(module.removeprefix(names.prefix)))
+
     for name, shape in model.tensors.items():
         with findings.collect():
             stored = names.tensor(model, name, reader.tensors)
-            source.dense[name] = reader.plain(stored, shape, model.dtypes.get(name))
+            module = stored.removesuffix(".weight")
+            if not reader.has_scale(stored):
+                source.dense[name] = reader.plain(stored, shape, model.dtypes.get(name))
+            elif weight := reader.as_matrix(module, shape, name in model.tied, mark_of(module), reciprocal):
+                source.decoded[name.removesuffix(".weight")] = weight
+                cause = "It is quantized and no plain nn.Linear's, so it is decoded to FP32."
+                findings.add("note", weight.codes.tensor.file, stored, cause, "It runs on unquantized input.")
     for name, (_, columns) in model.linears.items():
         home = names.linear(model, name)
         if name not in model.without_bias:
@@ -144,8 +154,7 @@ def _read_tensors(source: Source, reader: Reader, names: Naming, header: Header)
             with findings.collect():
                 source.dense[f"{name}.weight"] = reader.dense(f"{home.name}.weight", home, (columns,))
             continue
-        mark = header.layers.get(home.name, header.layers.get(home.name.removeprefix(names.prefix)))
-        if linear := reader.packed(home, columns, mark, reciprocal=source.layout.name == "LightX2V"):
+        if linear := reader.packed(home, columns, mark_of(home.name), reciprocal):
             source.packed[name] = linear
             if model.recipe and columns % tiles.BLOCK:  # fused producers write whole blocks
                 codes, cause = linear.codes.tensor, f"Its {columns} columns are no multiple of 16."
@@ -170,8 +179,9 @@ def _read_attention(source: Source, reader: Reader, names: Naming) -> None:
             source.amax[module] = np.array(ranges, np.float32)
 
 
-def _report_unused(reader: Reader, recipe: Recipe | None, names: Naming) -> None:
-    stray = (*STRAY, *(recipe.stray if recipe else ()))
+def _report_unused(reader: Reader, model: Architecture, names: Naming) -> None:
+    borrowed = [pattern for part in model.borrowed for pattern in (part, f"{part}.*")]
+    stray = (*STRAY, *(model.recipe.stray if model.recipe else ()), *borrowed)
     for name, tensor in reader.unused.items():
         if any(matches(pattern, name.removeprefix(names.prefix)) for pattern in stray):
             reader.findings.add(

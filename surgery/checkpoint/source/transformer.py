@@ -1,5 +1,6 @@
 """One quantized transformer of a source, whatever its layout, as planning and packing read it."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,14 +31,20 @@ class Source:
     repair: bool
     dense: dict[str, Rows] = field(default_factory=dict)  # by state-dict key; every bias is here
     packed: dict[str, Packed] = field(default_factory=dict)  # by module
+    # Likewise, but no plain linears, such as embeddings. They are stored dense.
+    decoded: dict[str, Packed] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
     orders: dict[Matrix, str] = field(default_factory=dict)
     amax: dict[str, np.ndarray] = field(default_factory=dict)  # Q, K and V, by attention module
     repaired: dict[Segment, int] = field(default_factory=dict)  # the NaN block scales that were read
 
+    @property
+    def quantized(self) -> ChainMap[str, Packed]:
+        return ChainMap(self.decoded, self.packed)
+
     def block_scales(self, segment: Segment) -> Iterator[np.ndarray]:
         """A segment's NVFP4 block scales, some rows at a time: checked, row-major and without padding."""
-        linear, repaired = self.packed[segment.name], 0
+        linear, repaired = self.quantized[segment.name], 0
         matrix = linear.matrix
         assert matrix is not None
         swizzled = self.orders.get(matrix) == "swizzled"
@@ -49,7 +56,7 @@ class Source:
             self.repaired[segment] = repaired
 
     def report_repairs(self, findings: Findings) -> None:
-        for name, linear in self.packed.items():
+        for name, linear in self.quantized.items():
             count = sum(count for segment, count in self.repaired.items() if segment.name == name)
             if linear.matrix and count:
                 scales = linear.matrix.scales
@@ -60,7 +67,7 @@ class Source:
         """Reads every value that can be wrong. Any byte is a valid pair of NVFP4 codes."""
         self.repaired.clear()
         parts = list(self.dense.values())
-        for name, linear in self.packed.items():
+        for name, linear in self.quantized.items():
             parts += linear.low_rank or ()
             if linear.matrix is None:
                 parts.append(linear.codes)
