@@ -20,7 +20,11 @@ def unloaded_tensors(layer: Layer, dtype: torch.dtype) -> dict[str, nn.Parameter
     rows, width, nvfp4 = layer.out_features, layer.in_features, layer.format == "nvfp4"
     padded, scales = formats.padded_width(width), rows if layer.row_scales else len(layer.segments)
     return {
-        # First, because models cast their input to the dtype of a module's first parameter.
+        # Models cast their input to the dtype of a module's first parameter, so that is a floating one.
+        # A layer without bias has an empty tensor for the purpose, which no checkpoint holds.
+        "dtype_marker": None
+        if layer.bias
+        else nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False),
         "bias": unloaded(rows, dtype=dtype) if layer.bias else None,
         "codes": unloaded(rows, padded // 2 if nvfp4 else padded, dtype=torch.uint8),
         "block_scales": unloaded(*formats.block_scale_shape(rows, width), dtype=torch.uint8)

@@ -142,10 +142,11 @@ class PackedLinear(torch_private.FollowsCasts, _Facade):
 
 
 def _before_new_tensors(module: PackedLinear, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """An expansion is never loaded, but made from the codes that are."""
-    state.pop(prefix + "expanded", None)
-    if (expanded := module.weights.tensors["expanded"]) is not None:
-        state[prefix + "expanded"] = expanded
+    """An expansion is never loaded, but made from the codes that are. No checkpoint has a marker."""
+    for name in ("expanded", "dtype_marker"):
+        state.pop(prefix + name, None)
+        if (own := module.weights.tensors[name]) is not None:
+            state[prefix + name] = own
     if any(prefix + name in state for name in PackedWeights.SOURCES):
         module.weights.mark_stale()
 

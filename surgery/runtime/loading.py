@@ -40,7 +40,7 @@ def load_transformer(
     Args:
         source: A pipeline folder, a transformer folder, a single file or a Hub id. One that is not
             re-packed yet is checked and converted once, into the cache.
-        subfolder: Where the transformer is. In a pipeline, "transformer" by default.
+        subfolder: Where the transformer is. In a pipeline, "transformer" or its only one by default.
         device: "cuda", or "cpu" to run there or to enable offloading afterwards.
         dtype: `torch.bfloat16` or `torch.float16`; on the CPU, `torch.float32` too.
         **options: `activations` ("auto", "nvfp4", "fp8", "bf16"), `attention` ("bf16", "fp8", "int8"),
@@ -60,7 +60,7 @@ def load_transformer(
     found = hub.resolve(
         source, subfolder=subfolder, transformers_only=True, without=TRANSFORMERS[1:], **fetching
     )
-    path = found.path / TRANSFORMERS[0] if (found.path / INDEX).is_file() else found.path
+    path = found.path / _denoiser(found.path / INDEX) if (found.path / INDEX).is_file() else found.path
     folder = ensure_converted(path, repo_id=found.repo_id, revision=found.revision, **reading)
     return _load(folder, target, dtype, chosen)
 
@@ -103,6 +103,20 @@ def load_pipeline(
             options[name] = _load(folder / name, target, dtype, chosen)
     pipeline = kind.from_pretrained(folder, torch_dtype=families.component_dtypes(index, dtype), **options)
     return pipeline if target.type == "cpu" or options.get("device_map") else pipeline.to(target)
+
+
+def _denoiser(index: Path) -> str:
+    """The component that is meant when a pipeline is given without a subfolder."""
+    names = convertible_components(read_json(index))
+    if TRANSFORMERS[0] in names:
+        return TRANSFORMERS[0]
+    if len(names) == 1 and names[0] not in TRANSFORMERS:  # a second expert is only loaded by its name
+        return names[0]
+    if not names:
+        raise CheckpointError(f"{index}: The pipeline has no transformer; a UNet cannot be converted.")
+    raise CheckpointError(
+        f"{index}: No component is called 'transformer'. Pass one of {names} as subfolder=."
+    )
 
 
 def _take(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

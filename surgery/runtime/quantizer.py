@@ -48,6 +48,7 @@ class SurgeryQuantizer(DiffusersQuantizer):
     is_compileable = True
 
     quantization_config: SurgeryConfig
+    stored: frozenset[str]  # the names of the checkpoint's tensors
 
     def __init__(self, quantization_config: SurgeryConfig, **kwargs: Any) -> None:
         from surgery.checkpoint.format.config import read_plan
@@ -60,6 +61,7 @@ class SurgeryQuantizer(DiffusersQuantizer):
         from surgery.checkpoint.format.validate import validate_for_load
 
         validate_for_load(self.quantization_config.content, [Path(file) for file in checkpoint_files])
+        self.stored = frozenset(loaded_keys)
         return loaded_keys
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
@@ -68,6 +70,7 @@ class SurgeryQuantizer(DiffusersQuantizer):
         swap_modules(model, self.plan, self.options, kwargs.get("keep_in_fp32_modules") or ())
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
+        missing_keys = [key for key in missing_keys if not key.endswith(".dtype_marker")]
         if missing_keys:  # diffusers would only warn, and leave them on the meta device
             raise CheckpointError(
                 f"The checkpoint lacks {len(missing_keys)} tensor(s), first {min(missing_keys)!r}. "
@@ -96,13 +99,13 @@ class SurgeryQuantizer(DiffusersQuantizer):
                 "A re-packed checkpoint holds no adapters. Call unload_lora_weights() and "
                 "unload_ip_adapter() before save_pretrained(), and save a LoRA with save_lora_adapter()."
             )
-        derived = {
-            f"{name}.{tensor}"
-            for layer in self.plan.layers
-            for name in (layer.name, *(segment.name for segment in layer.segments))
-            for tensor in ("weight", "expanded")
-        }
-        return {key: tensor for key, tensor in state_dict.items() if key not in derived}, {}
+        if missing := self.stored - state_dict.keys():
+            raise OptionError(
+                f"The model no longer has {min(missing)!r}, so its checkpoint could not be loaded. "
+                "Put back the module that was replaced or wrapped before save_pretrained()."
+            )
+        # The rest is derived from these, or was lent by another model, as some pipelines do to a ControlNet.
+        return {key: tensor for key, tensor in state_dict.items() if key in self.stored}, {}
 
 
 auto.AUTO_QUANTIZER_MAPPING[Method.SURGERY.value] = SurgeryQuantizer

@@ -134,6 +134,25 @@ def test_a_layer_that_the_class_keeps_in_fp32_runs_exactly(export, device, tmp_p
     assert "in BF16 on" in report and "attn1.to_q: W8A8 GEMM" in report
 
 
+def test_a_linear_without_bias_shows_stock_code_the_models_dtype(export):
+    model = load(export("flux2"), dtype=torch.bfloat16)
+    linear = model.transformer_blocks[0].attn.to_q
+    assert linear.bias is None
+    for dtype in (torch.bfloat16, torch.float16):
+        model.to(dtype)
+        assert next(linear.parameters()).dtype == linear.weight.dtype == dtype
+        assert next(model.single_transformer_blocks.parameters()).dtype == dtype
+    model.load_state_dict(load_tensors(ensure_converted(export("flux2"))))
+    assert_same(linear.decode(), stock_twin(export("flux2")).transformer_blocks[0].attn.to_q.weight)
+
+
+def test_a_model_that_has_lost_a_packed_layer_is_not_saved(export, tmp_path):
+    model = load(export("flux2"))
+    model.transformer_blocks[0].attn.to_q = torch.nn.Linear(128, 128)
+    with pytest.raises(surgery.OptionError, match=r"no longer has 'transformer_blocks\.0\.attn\.to_q\."):
+        model.save_pretrained(tmp_path)
+
+
 def test_a_width_that_is_no_multiple_of_16(export, device, tmp_path):
     twin, path = stock_twin(export("z_image")), "layers.0.feed_forward.w2"
     folder = export_as_fp8(twin, tmp_path / "odd", [path])
