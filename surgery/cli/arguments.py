@@ -23,7 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("check", "report every fault in a source or re-packed checkpoint", _check),
         ("convert", "check a checkpoint and re-pack it for the fused kernels", _convert),
         ("inspect", "show what is fused, what is not and why, and the sizes", _check),
-        ("verify", "run the fused path against the unfused one on this machine", _verify),
+        ("verify", "compare the kernels with plain PyTorch on this machine", _verify),
         ("doctor", "show this GPU's modes, and test or compile the kernels", _doctor),
         ("quantize", "calibrate a BF16 pipeline with ModelOpt, then convert it", _quantize),
     ):
@@ -109,7 +109,7 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add("--device", help="default: the GPU if there is one")
     for name in ("activations", "attention", "gemm"):
         add(f"--{name}", choices=CHOICES[name], default=getattr(Options, name))
-    add("--tokens", type=_positive, metavar="N", help="image tokens of the random input (default: 256)")
+    add("--tokens", type=_positive, metavar="N", help="tokens of the random input (default: 256)")
     add(
         "--inputs",
         type=Path,

@@ -1,1 +1,1 @@
-"""`surgery verify`: fused against unfused, and a quantized model against its original."""
+"""`surgery verify`: the kernels against plain PyTorch, and a quantized model against its original."""

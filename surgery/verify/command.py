@@ -11,13 +11,15 @@ from surgery.checkpoint.cache import ensure_converted
 from surgery.checkpoint.files.folders import Transformer, open_checkpoint
 from surgery.checkpoint.files.hub import resolve
 from surgery.checkpoint.findings import Findings, printable
+from surgery.checkpoint.format.config import read_plan
 from surgery.errors import CheckpointError, OptionError, SurgeryError
-from surgery.runtime.loaded import model_dtype
+from surgery.runtime.loaded import loaded, model_dtype
 from surgery.runtime.loading import load_transformer
 from surgery.verify import display
 from surgery.verify.inputs import DEFAULT_TOKENS, random_inputs, read_inputs
+from surgery.verify.layers import LayerAgreement, compare_layers
 from surgery.verify.ranking import Ranking, rank_layers
-from surgery.verify.sites import compare_paths
+from surgery.verify.sites import Agreement, compare_paths
 
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 _MAX_PLOTTED = 100
@@ -43,7 +45,7 @@ def run(
     top: int = 20,
     as_json: bool = False,
 ) -> int:
-    """Returns the exit status: 0 if every site of every transformer agrees."""
+    """Returns the exit status: 0 if every site or layer of every transformer agrees."""
     if tokens is not None and inputs is not None:
         raise OptionError("--tokens sizes the random input, which --inputs replaces. Give one of them.")
     if plot is not None:
@@ -52,6 +54,7 @@ def run(
     source = resolve(checkpoint, revision=revision, subfolder=subfolder, transformers_only=True)
     originals = [] if reference is None else _transformers(resolve(reference, transformers_only=True).path)
     reports, rankings = [], {}
+    agreements: list[Agreement | LayerAgreement] = []
 
     def say(*lines: str) -> None:
         if not as_json:
@@ -62,22 +65,32 @@ def run(
         original = _counterpart(name, originals) if originals else None
         options: dict[str, Any] = {"activations": activations, "attention": attention, "gemm": gemm}
         model = load_transformer(transformer.path, device=device, attention_min_tokens=0, **options)
-        arguments = (
-            random_inputs(model, tokens or DEFAULT_TOKENS) if inputs is None else read_inputs(model, inputs)
-        )
-        agreement = compare_paths(model, arguments)
+        fused, size = loaded(model).plan.family is not None, tokens or DEFAULT_TOKENS
+        arguments = None if inputs is None else read_inputs(model, inputs)
+        agreement: Agreement | LayerAgreement
+        if fused:
+            arguments = arguments or random_inputs(model, size)
+            agreement = compare_paths(model, arguments)
+            lines = display.agreement_lines(agreement)
+        else:
+            agreement = compare_layers(model, arguments, size)
+            lines = display.layer_lines(agreement)
+        agreements.append(agreement)
         say(f"{name} on {device}: activations {agreement.activations}, attention {attention}")
-        say(*display.agreement_lines(agreement))
+        say(*lines)
         ranking: Ranking | None = None
-        if original is not None:
+        if original is not None and arguments is not None:
             ranking = rankings[name] = rank_layers(model, _load_reference(original, model), arguments)
             say(*display.ranking_lines(ranking, top))
         report = {"name": name, "device": device, "attention": attention}
         reports.append(report | display.as_json(agreement, ranking))
 
-    for transformer in _transformers(
+    transformers = _transformers(
         ensure_converted(source.path, repo_id=source.repo_id, revision=source.revision)
-    ):
+    )
+    if reference is not None and inputs is None:
+        _require_recipes(transformers)
+    for transformer in transformers:
         try:
             verify(transformer)
         except torch.OutOfMemoryError as error:
@@ -87,13 +100,14 @@ def run(
     if plot is not None:
         display.plot(rankings, min(top, _MAX_PLOTTED), plot)
         say(f"Wrote {plot}")
-    if inputs is None:
+    if inputs is None and any(isinstance(agreement, Agreement) for agreement in agreements):
         say(_NOISE if rankings else _NOISE.replace(" and the ranking", ""))
     ok = all(report["ok"] for report in reports)
     if as_json:
         print(json.dumps({"ok": ok, "transformers": reports}, indent=2, allow_nan=False))
     else:
-        print("Fused and unfused agree." if ok else "Fused and unfused DO NOT agree.")
+        verdicts = (display.verdict(agreement) for agreement in agreements if agreement.ok == ok)
+        print(*dict.fromkeys(verdicts), sep="\n")
     return 0 if ok else 1
 
 
@@ -104,6 +118,21 @@ def _check_plot(plot: Path, reference: str | None) -> None:
         raise OptionError(f"--plot {plot}: name a {', '.join(_PLOT_TYPES)} file in a folder that exists.")
     if importlib.util.find_spec("matplotlib") is None:
         raise OptionError("--plot needs matplotlib: pip install matplotlib")
+
+
+def _require_recipes(transformers: list[Transformer]) -> None:
+    """Asked before any weight is loaded."""
+    for transformer in transformers:
+        plan = (
+            read_plan(transformer.config["quantization_config"])
+            if transformer.config and transformer.repacked
+            else None
+        )
+        if plan is not None and plan.family is None:
+            raise OptionError(
+                f"--reference ranks the layers on a forward pass, and a {plan.model_class} has no recipe to "
+                "make up its arguments. Save a real step as docs/verify.md shows, and pass it with --inputs."
+            )
 
 
 def _transformers(path: Path) -> list[Transformer]:

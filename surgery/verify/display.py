@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from surgery.verify.layers import LayerAgreement, LayerCheck
+from surgery.verify.measures import worst
 from surgery.verify.ranking import SUGGESTED_CLIPPING, Ranking
 from surgery.verify.sites import EXPECTED_COSINE, Agreement, SiteResult
 
@@ -33,10 +36,10 @@ def agreement_lines(agreement: Agreement) -> Iterator[str]:
     for site in agreement.sites:
         kinds.setdefault(_kind(site), []).append(site)
 
-    def worst(sites: list[SiteResult]) -> list[str]:
+    def figures(sites: list[SiteResult]) -> list[str]:
         return [
             _percent(min((site.equal for site in sites if site.equal is not None), default=None)),
-            f"{max((site.error for site in sites), key=lambda e: (math.isnan(e), e)):.1e}",
+            f"{worst(site.error for site in sites):.1e}",
             _percent(max((site.clipped for site in sites if site.clipped is not None), default=None)),
         ]
 
@@ -44,14 +47,14 @@ def agreement_lines(agreement: Agreement) -> Iterator[str]:
     yield from _table(
         ["site", "format", "blocks", "equal codes", "error", "clipped", ""],
         (
-            [*kind, str(len(sites)), *worst(sites), "ok" if all(site.ok for site in sites) else "FAILS"]
+            [*kind, str(len(sites)), *figures(sites), "ok" if all(site.ok for site in sites) else "FAILS"]
             for kind, sites in kinds.items()
         ),
     )
     if failures := [site for site in agreement.sites if not site.ok]:
         yield ""
         yield f"{len(failures)} of {len(agreement.sites)} sites disagree:"
-        rows = ([f"{s.block}  {s.site}", *worst([s])[:2]] for s in failures[:_MAX_FAILURES])
+        rows = ([f"{s.block}  {s.site}", *figures([s])[:2]] for s in failures[:_MAX_FAILURES])
         yield from _table(["site", "equal codes", "error"], rows)
         yield "Load with fuse=False until this is fixed, and report it with the output of `surgery doctor`."
     yield ""
@@ -61,6 +64,48 @@ def agreement_lines(agreement: Agreement) -> Iterator[str]:
         low = agreement.ok and agreement.cosine < EXPECTED_COSINE
         note = " Every site agrees, so the rest is rounding that added up over the blocks."
         yield f"Whole forward pass: cosine {agreement.cosine:.6f}.{note * low}"
+
+
+def layer_lines(agreement: LayerAgreement) -> Iterator[str]:
+    kinds: dict[tuple[str, str, str], list[LayerCheck]] = {}
+    for layer in agreement.layers:
+        name = re.sub(r"\.\d+\.", ".*.", layer.name, count=1)
+        kinds.setdefault((name, layer.format, layer.input), []).append(layer)
+    yield "Packed layers against FP32, the worst layer of each kind:"
+    yield from _table(
+        ["layer", "format", "input", "layers", "error", "clipped", ""],
+        (
+            [
+                *kind,
+                str(len(layers)),
+                f"{worst(layer.error for layer in layers):.1e}",
+                _percent(max((layer.clipped for layer in layers if layer.clipped is not None), default=None)),
+                "ok" if all(layer.ok for layer in layers) else "FAILS",
+            ]
+            for kind, layers in kinds.items()
+        ),
+    )
+    if failures := [layer for layer in agreement.layers if not layer.ok]:
+        yield ""
+        yield f"{len(failures)} of {len(agreement.layers)} layers disagree:"
+        yield from _table(["layer", "error"], ([f.name, f"{f.error:.1e}"] for f in failures[:_MAX_FAILURES]))
+        yield "Try another --gemm or --activations, and report it with the output of `surgery doctor`."
+    yield ""
+    if agreement.finite is None:
+        yield (
+            "No whole forward pass was run, and so no attention: this class has no recipe to make up its "
+            "arguments. Save a real step as docs/verify.md shows, and pass it with --inputs."
+        )
+    else:
+        yield f"Whole forward pass: the output is {'finite' if agreement.finite else 'NOT finite'}."
+
+
+def verdict(agreement: Agreement | LayerAgreement) -> str:
+    if isinstance(agreement, Agreement):
+        return "Fused and unfused agree." if agreement.ok else "Fused and unfused DO NOT agree."
+    if not all(layer.ok for layer in agreement.layers):
+        return "The packed layers and FP32 DO NOT agree."
+    return "The packed layers and FP32 agree" + ("." if agreement.ok else ", but the output is NOT finite.")
 
 
 def ranking_lines(ranking: Ranking, top: int) -> Iterator[str]:
@@ -91,16 +136,17 @@ def ranking_lines(ranking: Ranking, top: int) -> Iterator[str]:
         yield f"  --ignore {shlex.quote(name)}" + " \\" * (name != ranking.suggested[-1])
 
 
-def as_json(agreement: Agreement, ranking: Ranking | None) -> dict[str, Any]:
+def as_json(agreement: Agreement | LayerAgreement, ranking: Ranking | None) -> dict[str, Any]:
     """JSON has no NaN, so a figure that is not finite becomes null."""
 
     def fields(record: Any) -> dict[str, Any]:
         pairs = ((field.name, getattr(record, field.name)) for field in dataclasses.fields(record))
         return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in pairs}
 
-    sites = [fields(site) | {"ok": site.ok} for site in agreement.sites]
+    key = "sites" if isinstance(agreement, Agreement) else "layers"
+    checks = [fields(check) | {"ok": check.ok} for check in getattr(agreement, key)]
     reference = ranking and fields(ranking) | {"layers": list(map(fields, ranking.layers))}
-    return {"ok": agreement.ok} | fields(agreement) | {"sites": sites, "reference": reference}
+    return {"ok": agreement.ok} | fields(agreement) | {key: checks, "reference": reference}
 
 
 def plot(rankings: dict[str, Ranking], top: int, path: Path) -> None:

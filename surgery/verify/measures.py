@@ -1,5 +1,7 @@
 """How far two tensors differ, and how much of an activation a layer clips."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +19,11 @@ def relative_error(values: Tensor, reference: Tensor) -> float:
     """The L2 norm of the difference over that of `reference`. NaN if either is not finite."""
     difference = (values.float() - reference.float()).norm()
     return 0.0 if difference == 0 else (difference / reference.float().norm()).item()
+
+
+def worst(errors: Iterable[float]) -> float:
+    """The largest, or NaN if there is one."""
+    return max(errors, key=lambda error: (math.isnan(error), error))
 
 
 def cosine(a: Tensor, b: Tensor) -> float:

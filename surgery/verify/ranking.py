@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from surgery.errors import CheckpointError
 from surgery.runtime.linear import PackedLinear
-from surgery.runtime.loaded import loaded
-from surgery.verify.measures import activation_mode, clipped_share, relative_error
+from surgery.runtime.loaded import execution_device, loaded
+from surgery.verify.inputs import copied, floating_tensors, outputs_of
+from surgery.verify.measures import activation_mode, clipped_share, relative_error, worst
 
 # A layer is worth ignoring if it has this many times an even share of the squared error...
 SUGGESTED_SHARE = 4.0
@@ -40,7 +41,7 @@ class LayerResult:
 @dataclass(frozen=True)
 class Ranking:
     layers: tuple[LayerResult, ...]  # the largest added error first
-    error: float  # relative, of the whole forward pass
+    error: float  # relative, of the whole forward pass's worst output
     suggested: tuple[str, ...]
 
     def share(self, *names: str) -> float:
@@ -50,10 +51,10 @@ class Ranking:
 
 
 @torch.no_grad()
-def rank_layers(model: Any, reference: Any, inputs: dict[str, Tensor]) -> Ranking:
+def rank_layers(model: Any, reference: Any, inputs: dict[str, Any]) -> Ranking:
     """`reference` is the stock model. It may rest on the CPU: its parts visit `model`'s device in turn."""
-    plan = loaded(model).plan
-    output = model(**inputs, return_dict=False)[0]
+    plan, device = loaded(model).plan, execution_device(model)
+    outputs = outputs_of(model, inputs)
     activations = activation_mode(model)
     owners = {segment.name: layer.name for layer in plan.layers for segment in layer.segments}
     _require_same_architecture(model, reference)
@@ -65,69 +66,85 @@ def rank_layers(model: Any, reference: Any, inputs: dict[str, Tensor]) -> Rankin
             name
         )
     results: list[LayerResult] = []
+    entered: dict[nn.Module, tuple[tuple, dict[str, Any]]] = {}  # a block may write to its arguments
 
-    def measure(name: str, scope: nn.Module, args: tuple, kwargs: dict[str, Any], exact: Any) -> LayerResult:
+    def measure(name: str, scope: nn.Module, exact: Any) -> LayerResult | None:
+        """None if this call of the block does not use the layer."""
         ours, stock, packed = (
             model.get_submodule(name),
             reference.get_submodule(name),
             model.get_submodule(owners[name]),
         )
-        found: list[Any] = []
+        errors: list[float] = []
+        shares: list[float] = []
 
         def substitute(_: nn.Module, inputs: tuple[Tensor], y: Tensor) -> Tensor:
             quantized = ours(inputs[0])
             if ours.bias is None and stock.bias is not None:  # AdaLN's is folded into its table
                 quantized = quantized + stock.bias
-            found.extend(
-                [relative_error(quantized, y), clipped_share(packed.weights, inputs[0], activations)]
-            )
+            errors.append(relative_error(quantized, y))
+            if (share := clipped_share(packed.weights, inputs[0], activations)) is not None:
+                shares.append(share)
             return quantized
 
         if scope is stock:
-            changed = substitute(stock, args, exact)
+            changed = substitute(stock, entered[scope][0], exact)
         else:
+            args, kwargs = copied(entered[scope])
             with stock.register_forward_hook(substitute):
                 changed = scope.forward(*args, **kwargs)
-        streams = zip(changed, exact, strict=True) if isinstance(exact, tuple) else [(changed, exact)]
-        added = max(relative_error(*pair) for pair in streams)
-        weight_error = relative_error(ours.decode(), stock.weight)
-        return LayerResult(name, added, found[0], weight_error, found[1], _extra_bytes(packed, stock))
+        if not errors:
+            return None
+        added = _worst_stream(changed, exact, type(scope).__name__)
+        weight_error, clipped = relative_error(ours.decode(), stock.weight), max(shares, default=None)
+        return LayerResult(name, added, worst(errors), weight_error, clipped, _extra_bytes(packed, stock))
 
-    def after(names: list[str], scope: nn.Module, args: tuple, kwargs: dict[str, Any], exact: Any) -> None:
-        measured = [measure(name, scope, args, kwargs, exact) for name in names]
+    def before(scope: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        entered[scope] = copied((args, kwargs))
+        scope.to(device)
+
+    def after(name: str, scope: nn.Module, _: tuple, exact: Any) -> None:
+        measured = [result for layer in scopes[name] if (result := measure(layer, scope, exact))]
         _require_same_weights(measured)
         results.extend(measured)
-        scope.to(home)
-
-    def before(scope: nn.Module, _: tuple) -> None:
-        scope.to(output.device)
+        del entered[scope]
+        if name in blocks:
+            scope.to(home)
 
     home = reference.device
     with ExitStack() as undo:
         undo.callback(reference.to, home)
-        _move_all_but(reference, {block.split(".")[0] for block in blocks}, output.device)
-        for name, names in scopes.items():
+        _move_all_but(reference, blocks, device)
+        for name in scopes:
             scope = reference.get_submodule(name)
-            undo.enter_context(scope.register_forward_pre_hook(before))
-            undo.enter_context(scope.register_forward_hook(functools.partial(after, names), with_kwargs=True))
-        exact = reference(**inputs, return_dict=False)[0]
+            undo.enter_context(scope.register_forward_pre_hook(before, with_kwargs=True))
+            undo.enter_context(scope.register_forward_hook(functools.partial(after, name)))
+        exact = outputs_of(reference, inputs)
 
-    layers = sorted(results, key=lambda layer: -layer.added if math.isfinite(layer.added) else -math.inf)
+    # A layer that ran several times is listed with its worst call.
+    worst_calls: dict[str, LayerResult] = {}
+    for layer in sorted(results, key=lambda layer: -layer.added if math.isfinite(layer.added) else -math.inf):
+        worst_calls.setdefault(layer.name, layer)
+    layers = list(worst_calls.values())
     mean = statistics.fmean([layer.added**2 for layer in layers if math.isfinite(layer.added)] or [0])
     suggested = tuple(
         layer.name
         for layer in layers
         if not layer.added**2 <= SUGGESTED_SHARE * mean or (layer.clipped or 0) > SUGGESTED_CLIPPING
     )
-    return Ranking(tuple(layers), relative_error(output, exact), suggested)
+    return Ranking(tuple(layers), _worst_stream(outputs, exact, type(model).__name__), suggested)
 
 
-def _move_all_but(model: nn.Module, children: set[str], device: torch.device) -> None:
-    for name, child in model.named_children():
-        if name not in children:
-            child.to(device)
-    for parameter in model.parameters(recurse=False):
-        parameter.data = parameter.data.to(device)
+def _worst_stream(changed: Any, exact: Any, source: str) -> float:
+    pairs = zip(floating_tensors(changed, source), floating_tensors(exact, source), strict=True)
+    return worst(relative_error(*pair) for pair in pairs)
+
+
+def _move_all_but(model: nn.Module, blocks: tuple[str, ...], device: torch.device) -> None:
+    inside = tuple(f"{block}." for block in blocks)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not name.startswith(inside):
+            tensor.data = tensor.data.to(device)
 
 
 def _extra_bytes(packed: PackedLinear, stock: nn.Linear) -> int:

@@ -6,6 +6,7 @@ import torch
 import surgery
 from surgery import formats
 from surgery.engine import run as verbs
+from surgery.runtime.adopt import binding_of
 from surgery.runtime.loaded import loaded
 from surgery.verify.inputs import random_inputs
 from surgery.verify.sites import compare_paths
@@ -96,6 +97,28 @@ def test_a_qk_norm_without_rope_fails(export, monkeypatch):
         verbs, "qk_norm", lambda x, how, *rest: sound(x, how._replace(cos=None, sin=None), *rest)
     )
     assert {site for _, site in failures(compare(export(FLUX)))} == {"attn.norm_q", "attn.norm_k"}
+
+
+def test_a_wrong_gate_fails_the_output_and_no_later_site(export, monkeypatch):
+    sound = verbs.Run._multiply
+
+    def gates_with_the_first_row(self, h, site, linear, epilogue, to):
+        if epilogue.residual is not None:
+            epilogue = epilogue._replace(residual=epilogue.residual._replace(gate=0))
+        return sound(self, h, site, linear, epilogue, to)
+
+    monkeypatch.setattr(verbs.Run, "_multiply", gates_with_the_first_row)
+    assert {site for _, site in failures(compare(export(WAN)))} == {"output"}
+
+
+@pytest.mark.parametrize("hooked", ["blocks.1.norm1", "blocks.1.attn1"])
+def test_a_block_that_does_not_run_fused_is_refused(export, hooked):
+    model = load(export(WAN))
+    binding = binding_of(model.blocks[1])
+    model.get_submodule(hooked).register_forward_hook(lambda *_: None)
+    with pytest.raises(surgery.OptionError, match=r"blocks\.1 does not run fused"):
+        compare_paths(model, inputs_of(export(WAN)))
+    assert binding_of(model.blocks[1]) is binding
 
 
 def test_an_output_that_is_not_finite_fails(export):
