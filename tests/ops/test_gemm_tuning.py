@@ -71,7 +71,7 @@ class TestWhatIsTimed:
         assert "cublas" not in contenders and self.ran[0].startswith("triton")
 
     def test_a_call_that_was_timed_is_not_recorded(self):
-        x, weight = make_case(FP8_MODE, (1, 600, 64), 256, BF16)
+        x, weight = make_case(("e4m3", "fp8"), (1, 600, 64), 256, BF16)
         recordings = [
             recording.record(lambda: Gemm(BF16)(x, weight).dense, [x.codes], [])[1] for _ in range(2)
         ]

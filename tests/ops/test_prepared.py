@@ -1,0 +1,97 @@
+"""A launch that an op has kept must pass the driver the very bytes that a new one would."""
+
+import pytest
+import torch
+
+from surgery.cuda import driver
+from surgery.cuda.launch import Function
+from surgery.errors import KernelError
+from surgery.ops import activation, attention, gemm, norm, qk
+from surgery.ops.attention.problem import Problem
+from surgery.ops.records import PLAIN
+from tests.cuda.stand_in import DEVICE, stand_in
+from tests.ops import interpreter
+from tests.ops.compare import modulation, normal, store_for
+from tests.ops.gemm_cases import added_to, make_case, make_low_rank, move
+
+pytest.importorskip("triton")
+__all__ = ["stand_in"]
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def launch(stand_in, monkeypatch):
+    """Returns the parameters of the op's last kernel, and whether the launch was a kept one."""
+    started, start = [], Function.start
+
+    def noted(function, config, arguments):
+        started.append(bytes(arguments.bytes))
+        start(function, config, arguments)
+
+    def launch(module, *arguments, anew=False):
+        op, checks = module._op, []
+        with monkeypatch.context() as patch:
+            patch.setattr(op, "_launch", lambda *given, full=op._launch: checks.append(0) or full(*given))
+            if anew:
+                patch.setattr(op, "prepared", {})
+            op.launch(*arguments)
+        return started[-1], not checks
+
+    interpreter.bind_on_the_cpu(monkeypatch, 90, 132)
+    monkeypatch.setattr(Function, "start", noted)
+    monkeypatch.setattr(attention, "backend", lambda *_: "hopper")
+    for module in (activation, attention, gemm, norm, qk):
+        monkeypatch.setattr(module._op, "prepared", {})
+    with driver.made_current(DEVICE):  # a launch is reused only on the current device
+        yield launch
+
+
+def cases():
+    x, rows = normal(2, 9, 384)[..., 128:], modulation(2, 256)
+    dense, nvfp4 = (store_for(form).allocate(x, x.shape, BF16) for form in ("dense", "nvfp4"))
+    table, scales = normal(2, 12, 1, 128).float(), torch.ones(3, dtype=torch.int32)
+    lengths, codes = torch.tensor([3, 9], dtype=torch.int32), torch.empty(2, 12, 256, dtype=torch.uint8)
+    product, low_rank = (
+        make_case(("e4m3", "fp8"), (2, 9, 128), 256, BF16),
+        make_low_rank(2, 9, 256, 8, 1, BF16),
+    )
+    return {
+        activation: (x, added_to(x, rows, 5), None, nvfp4),
+        norm: (x, norm.Norm("rms_norm", 1e-6, normal(256).float(), None, rows, 3, 4), nvfp4),
+        qk: (x, qk.QKNorm(normal(128), 1e-6, 128, table, table, scales, 1), codes, 3, x, normal(2, 12, 256)),
+        attention: (Problem(x, x, x, 128, key_lengths=lengths), nvfp4),
+        gemm: (*product, low_rank, added_to(x, rows, 2), dense, BF16, "fixed"),
+    }
+
+
+@pytest.mark.parametrize(
+    "module", [activation, norm, qk, attention, gemm], ids=lambda module: module.__name__
+)
+def test_every_address_follows_the_new_tensors(launch, module):
+    first, second = (move(cases()[module], "cpu") for _ in range(2))
+    before, _ = launch(module, *first)
+    found, kept = launch(module, *second)
+    assert kept and found != before and found == launch(module, *second, anew=True)[0]
+
+
+def test_tensors_that_were_one_may_come_apart(launch):
+    x, out = normal(2, 9, 128), store_for("dense").allocate(normal(1), (2, 9, 128), BF16)
+    launch(attention, Problem(x, x, x, 128), out)
+    apart = Problem(x, x.clone(), x.clone(), 128)
+    assert launch(attention, apart, out)[0] == launch(attention, apart, out, anew=True)[0]
+
+
+def test_work_on_temporary_tensors_is_never_kept(launch):
+    wide, out = normal(2, 9, 256), store_for("dense").allocate(normal(1), (2, 9, 128), BF16)
+    x, misaligned = wide[..., :128], wide[..., 1:129]
+    assert [launch(activation, x, PLAIN, None, out)[1] for _ in range(2)] == [False, True]
+    assert not any(launch(activation, misaligned, PLAIN, None, out)[1] for _ in range(2))
+    assert not any(launch(attention, Problem(x, x, x, 128, "int8"), out)[1] for _ in range(2))
+
+
+def test_a_wrong_tensor_is_still_refused_after_a_good_call(launch):
+    x, epilogue, _, out = cases()[activation]
+    launch(activation, x, epilogue, None, out)
+    for stream in (x[:, :4], x.half()):
+        with pytest.raises(KernelError, match="The residual should be"):
+            launch(activation, x, added_to(stream, *epilogue.residual[1:]), None, out)
