@@ -73,7 +73,7 @@ class TestWhatIsTimed:
     def test_a_call_that_was_timed_is_not_recorded(self):
         x, weight = make_case(("e4m3", "fp8"), (1, 600, 64), 256, BF16)
         recordings = [
-            recording.record(lambda: Gemm(BF16)(x, weight).dense, [x.codes], weights)[1] for _ in range(2)
+            recording.record(lambda: Gemm(BF16)(x, weight).dense, [x.codes], [])[1] for _ in range(2)
         ]
         assert recordings[0] is None and recordings[1] is not None
 
