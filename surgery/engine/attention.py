@@ -39,7 +39,7 @@ class BoundAttention(NamedTuple):
     mask: Tensor | None = None
 
     def for_call(self, keys: int, mask: Tensor | None = None, *, split: bool = True) -> "BoundAttention":
-        """The attention that serves `keys` keys. `split`: under sequence parallelism, other ranks have more."""
+        """The attention that serves `keys` keys. `split`: other ranks have more of them."""
         exchange = self.exchange if split else None
         short = keys * (1 if exchange is None else exchange.ranks) < self.min_tokens
         if mask is None and not short and exchange is self.exchange:
@@ -58,7 +58,7 @@ class BoundAttention(NamedTuple):
 
 @torch.compiler.assume_constant_result
 def why_no_kernel(kind: str, device: torch.device, dtype: torch.dtype, head_dim: int, lengths: bool) -> str:
-    """Empty if we have one, which has then passed its self-test. On the CPU only the 8-bit kinds need ours."""
+    """Empty if we have one, which has then passed its self-test. On the CPU only 8 bits need ours."""
     if device.type != "cuda":
         return "PyTorch's is the reference" * (kind == "bf16")
     if dtype not in (torch.bfloat16, torch.float16):
@@ -72,7 +72,7 @@ def why_no_kernel(kind: str, device: torch.device, dtype: torch.dtype, head_dim:
 
 
 def kept_keys_first(kept: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Turns a boolean mask `[B, keys]` into key lengths, without reading it on the host: K, V and the lengths."""
+    """K, V and key lengths that stand for a boolean mask `[B, keys]`, which the host never reads."""
     order = torch.argsort(kept.logical_not().to(torch.uint8), dim=1, stable=True)
     samples = torch.arange(len(order), device=order.device)[:, None]
     return k[samples, order], v[samples, order], kept.sum(1, dtype=torch.int32)

@@ -21,10 +21,8 @@ def unloaded_tensors(layer: Layer, dtype: torch.dtype) -> dict[str, nn.Parameter
     padded, scales = formats.padded_width(width), rows if layer.row_scales else len(layer.segments)
     return {
         # Models cast their input to the dtype of a module's first parameter, so that is a floating one.
-        # A layer without bias has an empty tensor for the purpose, which no checkpoint holds.
-        "dtype_marker": None
-        if layer.bias
-        else nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False),
+        # A layer without bias has one zero for the purpose, which no checkpoint holds.
+        "dtype_marker": None if layer.bias else unloaded(1, dtype=dtype),
         "bias": unloaded(rows, dtype=dtype) if layer.bias else None,
         "codes": unloaded(rows, padded // 2 if nvfp4 else padded, dtype=torch.uint8),
         "block_scales": unloaded(*formats.block_scale_shape(rows, width), dtype=torch.uint8)

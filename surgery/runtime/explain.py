@@ -77,7 +77,8 @@ class _Report:
         sizes = {(m.out_features, formats.padded_width(m.in_features)) for m in self.linears.values()}
         for shape, choice in sorted(tuning.choices().items()) if options.gemm == "auto" else ():
             if shape.gpu == where and (shape.columns, shape.depth) in sizes:
-                yield f"  {shape.depth} to {shape.columns}, {shape.epilogue}, up to {shape.most_rows:,} rows: {choice}"
+                layer = f"{shape.depth} to {shape.columns}, {shape.epilogue}"
+                yield f"  {layer}, up to {shape.most_rows:,} rows: {choice}"
         yield f"weights: {options.weights}, {sum(p.nbytes for p in self.model.parameters()) / 1e6:,.0f} MB"
         yield f"cuda_graph: {graphed_forward.status(self.model)}"
         if self.plan.family is None:

@@ -1,4 +1,4 @@
-"""The packed linear that stock code sees, and the slices that keep the names of the linears merged into one."""
+"""The packed linear that stock code sees, and the slices that keep the names of merged linears."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ class _Facade(KnowsItsState, nn.Linear):
 
 
 def _add_placeholder(module: _Facade, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """LoRA loaders look up every target's weight. It is on the CPU, or offloading would expand it on the way."""
+    """LoRA loaders look up every target's weight. It is on the CPU, or offloading would expand it."""
     nan = torch.full((), torch.nan, dtype=module.placement()[0], device="cpu")
     state[prefix + "weight"] = nan.expand(module.out_features, module.in_features)
 

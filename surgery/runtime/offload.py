@@ -57,8 +57,8 @@ def is_offloaded(model: nn.Module) -> bool:
 class LeavesToPinnedMemory(nn.Module):
     """For the large modules outside the blocks.
 
-    Group offloading pins the blocks' weights, but in every step sends these to fresh pageable memory and back.
-    Half a gigabyte of that can take a fifth as long as the step itself.
+    Group offloading pins the blocks' weights, but in every step sends these to fresh pageable memory and
+    back. Half a gigabyte of that can take a fifth as long as the step itself.
     """
 
     def to(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]

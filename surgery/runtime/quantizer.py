@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import torch
 from diffusers.quantizers import auto
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
@@ -56,13 +57,19 @@ class SurgeryQuantizer(DiffusersQuantizer):
         super().__init__(quantization_config, **kwargs)
         self.plan = read_plan(quantization_config.content)
         self.options = requested.get() or Options.at_load()
+        unbiased = [layer.name for layer in self.plan.layers if not layer.bias]
+        self.markers = {f"{name}.codes": f"{name}.dtype_marker" for name in unbiased}
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         from surgery.checkpoint.format.validate import validate_for_load
 
         validate_for_load(self.quantization_config.content, [Path(file) for file in checkpoint_files])
         self.stored = frozenset(loaded_keys)
-        return loaded_keys
+        return [*loaded_keys, *self.markers.values()]
+
+    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A marker is loaded beside its layer's codes, so that a device map treats it as it does them."""
+        return state_dict | {self.markers[key]: torch.zeros(1) for key in state_dict if key in self.markers}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         from surgery.runtime.swap import swap_modules
@@ -70,7 +77,6 @@ class SurgeryQuantizer(DiffusersQuantizer):
         swap_modules(model, self.plan, self.options, kwargs.get("keep_in_fp32_modules") or ())
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
-        missing_keys = [key for key in missing_keys if not key.endswith(".dtype_marker")]
         if missing_keys:  # diffusers would only warn, and leave them on the meta device
             raise CheckpointError(
                 f"The checkpoint lacks {len(missing_keys)} tensor(s), first {min(missing_keys)!r}. "

@@ -132,6 +132,11 @@ def test_key_masks_with_holes_and_with_nothing_kept(attend, device):
         assert found[2].any() == (len(mask) == 1)
 
 
+def test_a_call_without_queries(attend):
+    found, expected, call = attend(queries=0)
+    assert found.shape == expected.shape and call.startswith("int8")
+
+
 def test_what_our_kernels_do_not_compute_stays_with_pytorch(attend):
     rng = torch.Generator().manual_seed(1)
     for reason, arguments in {

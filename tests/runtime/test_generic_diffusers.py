@@ -9,6 +9,7 @@ from peft import LoraConfig
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import surgery
+from surgery.checkpoint.cache import ensure_converted
 from tests.runtime.models import ON_GPU, assert_same, cosine, error, load, lora_for
 from tests.support.generic import inputs, outputs, stock_twin
 from tests.support.recorded_graphs import recorded_graphs
@@ -74,6 +75,14 @@ def test_offloading(export, name, kind, tmp_path):
     for _ in range(2):
         assert_same(outputs(model, inputs(name)), expected)
     assert surgery.explain(model) == report
+
+
+def test_a_device_map_that_leaves_layers_without_bias_on_the_disk(export, tmp_path):
+    twin, call = stock_twin(export("flux2")), inputs("flux2")
+    places = {name: "disk" if "blocks" in name else "cpu" for name, _ in twin.named_children()}
+    folder = ensure_converted(export("flux2"))
+    model = type(twin).from_pretrained(folder, device_map=places, offload_folder=tmp_path)
+    assert_same(outputs(model, call), outputs(twin, call))
 
 
 @pytest.mark.gpu
