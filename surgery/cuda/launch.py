@@ -1,5 +1,6 @@
 """Launches a compiled kernel, from NVRTC or from Triton, on torch's current stream."""
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -62,7 +63,7 @@ class Function:
             occupancy = api.cuOccupancyMaxActiveBlocksPerMultiprocessor
             per_processor = checked(occupancy(self.handle, binary.threads, binary.shared_bytes), name)
         self.resident_blocks: int = per_processor * driver.processors(device)  # a persistent kernel's grid
-        self._start = api.cuLaunchKernelEx
+        self.launch_kernel = api.cuLaunchKernelEx
 
     def __call__(self, grid: Grid, /, **fields: Any) -> Launched | None:
         """`fields` name the members of the kernel's parameters."""
@@ -75,20 +76,12 @@ class Function:
         arguments.bytes[:] = self._zeros
         arguments.values.__init__(**fields)
         config = _config(self, grid, torch_private.stream_handle(self.device))
-        if driver.is_current(self.device):
-            self.start(config, arguments)
-        else:
-            with driver.made_current(self.device):
-                self.start(config, arguments)
+        with contextlib.nullcontext() if driver.is_current(self.device) else driver.made_current(self.device):
+            checked(self.launch_kernel(config, self.handle, arguments.address, 0), self.binary.name)
         launched = Launched(self, grid, fields)
         if (recorder := recording.current.recorder) is not None:
             recorder.add_launch(MovableLaunch(launched, recorder.locate))
         return launched
-
-    def start(self, config: Any, arguments: _Arguments) -> None:
-        result = self._start(config, self.handle, arguments.address, 0)
-        if result[0]:
-            checked(result, self.binary.name)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -142,7 +135,9 @@ class MovableLaunch(recording.Launch):
                 self.arguments.bytes[span] = map_at(bases[region] + offset)
         if stream != self.stream:
             self.stream, self.config = stream, _config(self.function, self.grid, stream)
-        self.function.start(self.config, self.arguments)
+        result = self.function.launch_kernel(self.config, self.function.handle, self.arguments.address, 0)
+        if result[0]:
+            checked(result, self.function.binary.name)
 
     def __call__(self, replay: recording.Replay) -> None:
         self.start(replay.bases if replay.moved else None, replay.stream)

@@ -33,9 +33,9 @@ class Block:
 @dataclass(frozen=True)
 class Family:
     blocks: Mapping[type, Block]  # by stock class
-    # A checkpoint's tables replace tensors that the stock code reads. These mixins, by the stock class of a
-    # table's owner, keep that code working. Their `drop_folded()` removes the tensor, and returns the shape.
-    table_owners: Mapping[type, type]
+    # By the stock class of the modules that get them. A checkpoint's tables replace tensors that stock code reads,
+    # so each table's owner needs one. Its `drop_folded()` removes that tensor, and returns the table's shape.
+    mixins: Mapping[type, type]
     # One call's arguments, from the config, a grid of rows x columns tokens, and a source of noise.
     sample_inputs: Callable[[Any, int, int, Callable[..., Tensor]], dict[str, Tensor]]
     fp32_components: tuple[str, ...] = ()  # classes that a pipeline keeps in FP32

@@ -1,12 +1,17 @@
 """FLUX.1: double-stream and single-stream blocks. `x` is the image stream and `c` the text stream."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle
-from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
+from diffusers.models.transformers.transformer_flux import (
+    FluxPosEmbed,
+    FluxSingleTransformerBlock,
+    FluxTransformerBlock,
+)
 from torch import Tensor, nn
 
 from surgery import formats
@@ -189,6 +194,28 @@ class SingleAdaLN(FoldedBias):
         return self.modulated(x, emb)
 
 
+class RopeTables(nn.Module):
+    """The stock tables in 7 operations instead of 45. Until they are done, the GPU has no block to run."""
+
+    theta: float
+    axes_dim: list[int]
+
+    def forward(self, ids: Tensor) -> Rope:
+        if torch.compiler.is_compiling() or ids.shape[1:] != (len(self.axes_dim),):
+            return FluxPosEmbed.forward(self, ids)  # type: ignore[arg-type]
+        axes, frequencies = _rope_columns(self.theta, tuple(self.axes_dim), ids.device)
+        angles = ids.float().index_select(1, axes) * frequencies
+        return angles.cos().float(), angles.sin().float()
+
+
+@functools.cache  # never freed, so a graph may keep their addresses
+def _rope_columns(theta: float, widths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each column's axis and frequency."""
+    axes = torch.tensor([axis for axis, width in enumerate(widths) for _ in range(width)], device=device)
+    frequencies = [1 / theta ** (column // 2 * 2 / width) for width in widths for column in range(width)]
+    return axes, torch.tensor(frequencies, dtype=torch.float64, device=device)
+
+
 def sample_inputs(config: Any, height: int, width: int, normal: Callable[..., Tensor]) -> dict[str, Tensor]:
     grid, text = torch.cartesian_prod(torch.arange(1), torch.arange(height), torch.arange(width)), 128
     inputs = {
@@ -209,6 +236,6 @@ FAMILY = Family(
             single_block, {"attn": attention_module}, "single-stream blocks", "single"
         ),
     },
-    table_owners={AdaLayerNormZero: DoubleAdaLN, AdaLayerNormZeroSingle: SingleAdaLN},
+    mixins={FluxPosEmbed: RopeTables, AdaLayerNormZero: DoubleAdaLN, AdaLayerNormZeroSingle: SingleAdaLN},
     sample_inputs=sample_inputs,
 )

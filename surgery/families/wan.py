@@ -121,7 +121,7 @@ FAMILY = Family(
             block, {"attn1": attention_module, "attn2": attention_module}, "feed-forward networks"
         )
     },
-    table_owners={WanTransformerBlock: ScaleShiftTable},
+    mixins={WanTransformerBlock: ScaleShiftTable},
     sample_inputs=sample_inputs,
     fp32_components=("AutoencoderKLWan",),  # as its authors advise
 )

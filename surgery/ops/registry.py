@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from surgery.cuda import recording
+from surgery.cuda import driver, recording
 from surgery.cuda.launch import Launched
 from surgery.cuda.prepared import PreparedLaunch
 from surgery.ops.signature import Signature
@@ -54,7 +54,7 @@ class Op:
 
     def launch(self, *arguments: Any) -> None:
         if recording.current.recorder is not None:
-            self._launch(*arguments)
+            self._check_and_launch(arguments)
             return
         key, addresses, misaligned = self._signature.describe(*arguments)
         if misaligned:
@@ -62,8 +62,15 @@ class Op:
         known = self.prepared.get(key)
         if known is not None and known.start(addresses):
             return
-        launched = self._launch(*arguments)
+        launched = self._check_and_launch(arguments)
         if launched is not None and (known is None or known.sound):
             if len(self.prepared) >= MAX_LAYOUTS:
                 self.prepared = dict(list(self.prepared.items())[MAX_LAYOUTS // 2 :])
             self.prepared[key] = PreparedLaunch(launched, self._signature.tensors(*arguments))
+
+    def _check_and_launch(self, arguments: tuple) -> Launched | None:
+        first = next(tensor for tensor in self._signature.flatten(*arguments) if isinstance(tensor, Tensor))
+        if not first.is_cuda or driver.is_current(first.get_device()):
+            return self._launch(*arguments)
+        with driver.made_current(first.get_device()):  # encoding a tensor map needs a context too
+            return self._launch(*arguments)

@@ -95,9 +95,11 @@ def _fuse_blocks(model: nn.Module, plan: Plan, family: families.Family) -> None:
         if site.producer.module is not None:
             find(model, site.producer.module).eps = site.producer.eps  # so that the stock forward agrees
     kinds = {name: family.blocks[type(find(model, name))] for name in plan.blocks}
+    for module in model.modules():
+        if type(module) in family.mixins:
+            adopt(module, family.mixins[type(module)])
     for table in {site.producer.table for site in plan.sites if site.producer.table}:
         owner = find(model, table.rpartition(".")[0])
-        adopt(owner, family.table_owners[type(owner)])
         _register(model, table, *owner.drop_folded())
 
     for name, kind in kinds.items():

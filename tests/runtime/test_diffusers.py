@@ -335,3 +335,10 @@ def test_backward_raises(twins, source):
     assert_same(found, run(twins.ours, inputs))
     with pytest.raises(RuntimeError, match="Gradients do not flow"):
         found.sum().backward()
+
+
+def test_fluxs_rope_tables_are_the_stock_ones(export, device):
+    ours, stock = load(export(FLUX)).pos_embed, stock_twin(export(FLUX)).pos_embed
+    ids = torch.cartesian_prod(*map(torch.arange, (3, 130, 70))).to(device, torch.bfloat16)
+    assert type(ours) is not type(stock)
+    torch.testing.assert_close(ours(ids), stock(ids), rtol=0, atol=2**-24)

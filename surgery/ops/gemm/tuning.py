@@ -17,6 +17,8 @@ ROUNDS = 5
 # Another method must beat that one by more than the timing's noise, and than
 # what overlapping with the kernels before and after is worth, which this timing does not see.
 MARGIN = 0.96
+# Nor does it see that the library's kernel neither starts early nor prefetches the next weight's expansion.
+LIBRARY_EXTRA_MS = 0.01
 # About 100 us: more than the host needs to queue one candidate.
 SLEEP_CYCLES = 200_000
 
@@ -55,6 +57,8 @@ def choose(shape: Shape, candidates: Mapping[str, Callable[[], object]]) -> str:
     recording.abandon()
     times = measure(candidates)
     times[DEFAULT] *= MARGIN
+    if "cublas" in times:
+        times["cublas"] += LIBRARY_EXTRA_MS
     name = _choices[shape] = min(times, key=times.__getitem__)
     disk_cache.write("gemm", (_software(), shape), name.encode())
     return name
