@@ -47,11 +47,12 @@ class GenericAttention:
         return [kind for kind in self.precision.attention if kind != "bf16"] + ["bf16"] * (not stock)
 
     def forward(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        kinds, calls = self.kinds(module), []
+        kinds = self.kinds(module)
+        calls: list[str] = []
         if not torch.compiler.is_compiling():
             self.last_calls = calls
         # Not through the stock class: torch.compile cannot look into one that is marked `allow_in_graph`.
-        stock_forward = super(Adopted, module).forward
+        stock_forward = super(Adopted, module).forward  # type: ignore[misc]
         if not kinds:
             return stock_forward(*args, **kwargs)
         with _Intercepting(
