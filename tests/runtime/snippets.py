@@ -1,4 +1,4 @@
-"""Runs the snippets of docs/recipes.md on the CPU, with small pictures. As a script, it runs the last one."""
+"""Runs the snippets of docs/howto.md on the CPU, with small pictures. As a script, it runs the last one."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from unittest import mock
 import diffusers
 import torch
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "recipes.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "howto.md"
 SNIPPETS = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 ON_THE_CPU = {
     '"cuda"': '"cpu"',

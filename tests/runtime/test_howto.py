@@ -1,4 +1,4 @@
-"""The snippets of docs/recipes.md, on whole pipelines with tiny text encoders and VAEs."""
+"""The snippets of docs/howto.md, on whole pipelines with tiny text encoders and VAEs."""
 
 import shutil
 
@@ -21,7 +21,7 @@ LORAS = {"flux": ("style", "detail"), "wan": ("high-noise", "low-noise")}
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory):
     """A folder with the checkpoints and LoRA files that the page names."""
-    folder = tmp_path_factory.mktemp("recipes")
+    folder = tmp_path_factory.mktemp("howto")
     for family, pipe in (("flux", pipelines.flux_pipeline()), ("wan", pipelines.wan_pipeline(blocks=2))):
         source = folder / family
         pipe.save_pretrained(source)
