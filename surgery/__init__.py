@@ -1,4 +1,4 @@
-"""Check, re-pack and run ModelOpt NVFP4 Wan and FLUX checkpoints on fused CUDA kernels.
+"""Check, re-pack and run quantized diffusion transformers on fused CUDA kernels.
 
 Importing this package loads neither torch nor diffusers. It does teach diffusers'
 `from_pretrained` to open re-packed checkpoints, whichever of the two is imported first.

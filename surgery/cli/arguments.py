@@ -6,7 +6,7 @@ from pathlib import Path
 from surgery import __version__
 from surgery.options import CHOICES, Options
 
-SOURCE = "a pipeline folder, a transformer folder, a single file, or a Hub id"
+SOURCE = "a pipeline folder, a transformer or ControlNet folder, a single file, or a Hub id"
 EPILOG = "Exit status: 0 fine (warnings allowed), 1 the checkpoint or the run is at fault, 2 wrong usage."
 
 
@@ -21,8 +21,8 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, declare in (
         ("check", "report every fault in a source or re-packed checkpoint", _check),
-        ("convert", "check a checkpoint and re-pack it for the fused kernels", _convert),
-        ("inspect", "show what is fused, what is not and why, and the sizes", _check),
+        ("convert", "check a checkpoint and re-pack it for the kernels", _convert),
+        ("inspect", "show the level of support, what is fused and why, and the sizes", _check),
         ("verify", "compare the kernels with plain PyTorch on this machine", _verify),
         ("doctor", "show this GPU's modes, and test or compile the kernels", _doctor),
         ("quantize", "calibrate a BF16 pipeline with ModelOpt, then convert it", _quantize),
