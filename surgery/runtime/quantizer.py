@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import torch
 from diffusers.quantizers import auto
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
@@ -48,6 +49,7 @@ class SurgeryQuantizer(DiffusersQuantizer):
     is_compileable = True
 
     quantization_config: SurgeryConfig
+    stored: frozenset[str]  # the names of the checkpoint's tensors
 
     def __init__(self, quantization_config: SurgeryConfig, **kwargs: Any) -> None:
         from surgery.checkpoint.format.config import read_plan
@@ -55,12 +57,19 @@ class SurgeryQuantizer(DiffusersQuantizer):
         super().__init__(quantization_config, **kwargs)
         self.plan = read_plan(quantization_config.content)
         self.options = requested.get() or Options.at_load()
+        unbiased = [layer.name for layer in self.plan.layers if not layer.bias]
+        self.markers = {f"{name}.codes": f"{name}.dtype_marker" for name in unbiased}
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         from surgery.checkpoint.format.validate import validate_for_load
 
         validate_for_load(self.quantization_config.content, [Path(file) for file in checkpoint_files])
-        return loaded_keys
+        self.stored = frozenset(loaded_keys)
+        return [*loaded_keys, *self.markers.values()]
+
+    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A marker is loaded beside its layer's codes, so that a device map treats it as it does them."""
+        return state_dict | {self.markers[key]: torch.zeros(1) for key in state_dict if key in self.markers}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         from surgery.runtime.swap import swap_modules
@@ -96,13 +105,13 @@ class SurgeryQuantizer(DiffusersQuantizer):
                 "A re-packed checkpoint holds no adapters. Call unload_lora_weights() and "
                 "unload_ip_adapter() before save_pretrained(), and save a LoRA with save_lora_adapter()."
             )
-        derived = {
-            f"{name}.{tensor}"
-            for layer in self.plan.layers
-            for name in (layer.name, *(segment.name for segment in layer.segments))
-            for tensor in ("weight", "expanded")
-        }
-        return {key: tensor for key, tensor in state_dict.items() if key not in derived}, {}
+        if missing := self.stored - state_dict.keys():
+            raise OptionError(
+                f"The model no longer has {min(missing)!r}, so its checkpoint could not be loaded. "
+                "Put back the module that was replaced or wrapped before save_pretrained()."
+            )
+        # The rest is derived from these, or was lent by another model, as some pipelines do to a ControlNet.
+        return {key: tensor for key, tensor in state_dict.items() if key in self.stored}, {}
 
 
 auto.AUTO_QUANTIZER_MAPPING[Method.SURGERY.value] = SurgeryQuantizer
