@@ -101,6 +101,7 @@ class StepGraphs:
                     if not guard.modules_changed(model):
                         # The next step overwrites the graph's output, and guidance needs two at once.
                         return tree_map_only(Tensor, torch.clone, step.output)
+                host.refuse_obstacles()
                 self._watch(host)
                 leaves = [x.to(device, copy=True) if isinstance(x, Tensor) else x for x in leaves]
                 return self._capture(key, host, lambda: host.run(*tree_unflatten(leaves, structure)), leaves)

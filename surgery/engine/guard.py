@@ -5,6 +5,7 @@ containers and of their copies, which are compared without a Python loop.
 """
 
 import functools
+import inspect
 import itertools
 import operator
 import weakref
@@ -24,7 +25,8 @@ _UNWATCHED = frozenset(vars(nn.Module())) - {"training"}
 def is_patched(kind: type, method: str = "forward") -> bool:
     """Whether that method of the class, or of one that it inherits from, has been replaced from outside."""
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
-    found = (vars(base)[method] for base in kind.__mro__ if method in vars(base))
+    own = [vars(base)[method] for base in kind.__mro__ if method in vars(base)]
+    found = (*own, *map(inspect.unwrap, own))  # a patch may hide in one of torch's decorators
     homes = (getattr(function, "__globals__", {}).get("__name__", "") for function in found)
     return any(home.partition(".")[0] not in packages for home in homes)
 
@@ -71,6 +73,7 @@ class Guard:
 
     def __init__(self, root: nn.Module, owner: str = "") -> None:
         self._settings, self._tensors, self._sources = _Entries(), _Entries(), _Entries()
+        self._present = _Entries()  # parameters that binding has counted on
         self._sized: list[Any] = []
         self._objects: list[Any] = [module for module in root.modules() if module is not root]
         self._root = {name: value for name, value in vars(root).items() if name != owner}
@@ -78,14 +81,13 @@ class Guard:
         for module in (root, *self._objects):
             self._watch_module(module, self._root if module is root else vars(module))
         self._kinds = [type(root), *map(type, self._objects)]
-        for base in {base for kind in set(self._kinds) for base in kind.__mro__}:
-            for method in vars(base).keys() & {"forward", "__call__"}:
-                self._settings.add(vars(base), method)
+        bases = {base for kind in set(self._kinds) for base in kind.__mro__}
+        self._methods = [(base, "forward" if issubclass(base, nn.Module) else "__call__") for base in bases]
+        self._code = list(itertools.starmap(getattr, self._methods))
         self._sizes = list(map(len, self._sized))
         self._values = [_frozen(value) for value in self._settings.read()]
         # A number equals a tensor of that value, which could later be overwritten.
         self._numbers = [type(value) is float for value in self._values]
-        self._has_lost_a_tensor = False
         self.watch_tensors()
 
     def _watch_module(self, module: nn.Module, state: dict[str, Any]) -> None:
@@ -98,6 +100,9 @@ class Guard:
                 self._sources.add(torch_private.parameters(module), name)
         else:
             names |= state.keys() - _UNWATCHED
+            for name, tensor in torch_private.parameters(module).items():
+                if tensor is not None:
+                    self._present.add(torch_private.parameters(module), name)
         for name in names:
             value = state[name]
             self._watch(state, name)
@@ -125,12 +130,13 @@ class Guard:
         state = vars(root)
         try:
             return (
-                self._has_lost_a_tensor
-                or len(state) != self._root_size
+                len(state) != self._root_size
                 or not self._root.items() <= state.items()
                 or self._sizes != list(map(len, self._sized))
                 or self._values != (values := self._settings.read())
                 or Tensor in map(type, itertools.compress(values, self._numbers))
+                or type(None) in map(type, self._present.read())
+                or self._code != list(itertools.starmap(getattr, self._methods))
                 or self._kinds != [type(root), *map(type, self._objects)]
             )
         except (RuntimeError, ValueError, LookupError):  # an array has been replaced, or an entry deleted
@@ -139,7 +145,6 @@ class Guard:
     def watch_tensors(self, on_freed: Callable[[], None] | None = None) -> None:
         """Takes the tensors to be where they are now."""
         values = self._tensors.read()
-        self._has_lost_a_tensor |= not all(isinstance(value, Tensor) for value in values)
         self._plain = [type(value) in (Tensor, nn.Parameter) for value in values]
         self.has_only_plain_tensors = all(self._plain)
         plain = list(itertools.compress(values, self._plain))

@@ -8,8 +8,8 @@ from torch import Tensor
 from surgery import formats
 from surgery.engine.precision import Precision
 from surgery.engine.weights import PackedWeights
+from surgery.ops import gemm
 from surgery.ops.activation import activation
-from surgery.ops.gemm import Gemm
 from surgery.ops.gemv import gemv
 from surgery.ops.records import DENSE, PLAIN, Epilogue, LowRank, Operand, Store, Weight
 
@@ -86,9 +86,11 @@ class Packed(Linear):
     def __init__(
         self, weights: PackedWeights, precision: Precision, shares: bool, segment: int | None
     ) -> None:
-        self.weights, self.segment, self.gemm = weights, segment, Gemm(precision.dtype, precision.gemm)
+        self.weights, self.segment = weights, segment
         self.widths, self.activation_in_gemm = weights.widths, precision.activation_in_gemm
         self.format, self.factor = weights.input_format(precision.activations)
+        widths = weights.widths if segment is None else (weights.widths[segment],)
+        self.gemm = gemm.bind(precision.device, precision.dtype, precision.gemm, self.format, widths)
         if shares and self.format is not None:
             self.shared, self.needs_dense = (self.format, self.factor), weights.rank > 0
 
@@ -133,9 +135,9 @@ class Packed(Linear):
         return Weight(weight.codes[rows], block_scales, weight.scale[index : index + 1], bias, True, expanded)
 
     def describe(self) -> str:
-        text = self._precision_and("GEMM") + " after its own quantize kernel" * bool(
-            self.format and not self.shared
-        )
+        text = self._precision_and(
+            "GEMM" if self.gemm.kernel == "reference" else f"GEMM ({self.gemm.kernel})"
+        ) + " after its own quantize kernel" * bool(self.format and not self.shared)
         return text + " + low rank" * bool(self.weights.rank)
 
     def _precision_and(self, kernel: str) -> str:

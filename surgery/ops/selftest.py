@@ -227,7 +227,7 @@ def _attention(problem: Problem) -> Tensor:
 
 
 def _linear(x: Operand, weight: Weight, epilogue: Epilogue, to: Store, dtype: torch.dtype) -> Tensor:
-    return _values(Gemm(dtype)(x, weight, epilogue, to), COLUMNS)
+    return _values(Gemm(dtype, "reference")(x, weight, epilogue, to), COLUMNS)
 
 
 def _linear_by(

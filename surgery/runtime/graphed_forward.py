@@ -51,7 +51,7 @@ def status(model: nn.Module) -> str:
         return f"cannot work with {obstacle}"
     if not next(model.parameters()).is_cuda:
         return "waiting: the model is not on a GPU"
-    return f"on, {len(graphed.graphs.steps)} of at most {MAX_GRAPHS} input shapes captured"
+    return f"on, {len(graphed.graphs.steps)} of at most {MAX_GRAPHS} steps captured"
 
 
 class GraphedForward:
@@ -85,7 +85,7 @@ class GraphedForward:
             cuda.mem_efficient_sdp_enabled(),
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
             torch.is_inference_mode_enabled(),
-            torch_private.has_global_hooks() and self.refuse_obstacles(),
+            torch_private.has_global_hooks(),
         )
 
     def settle(self) -> None:

@@ -4,8 +4,11 @@ A fused block reads its modules' tensors, and calls few of them. Offloading is f
 only move tensors. Any other hook reads or changes inputs and outputs, so its module has to be called.
 """
 
+import functools
+import inspect
 from typing import Any
 
+import torch
 from torch import nn
 
 from surgery import torch_private
@@ -29,7 +32,20 @@ def is_watched(module: nn.Module) -> bool:
     names, hook = diffusers_hooks(module), accelerate_hook(module)
     if hook is not None and type(hook).__name__ not in ("AlignDevicesHook", "CpuOffload"):
         return True
-    return (hook is None and not names) or any([name not in _OFFLOAD_HOOKS for name in names])
+    if (hook is None and not names) or any([name not in _OFFLOAD_HOOKS for name in names]):
+        return True
+    return not torch.compiler.is_compiling() and _has_patch_among_hooks(module)
+
+
+def _has_patch_among_hooks(module: nn.Module) -> bool:
+    """Each hook wraps the `forward` that it found in a `partial` of its library's own."""
+    forward: Any = module.forward
+    while isinstance(forward, functools.partial):
+        home = getattr(inspect.unwrap(forward.func), "__globals__", {}).get("__name__", "")
+        if not home.startswith(("diffusers.", "accelerate.")):
+            return True
+        forward = getattr(forward, "__wrapped__", None)
+    return getattr(forward, "__func__", None) is not type(module).forward
 
 
 def offload_hooks(module: nn.Module) -> list[Any]:

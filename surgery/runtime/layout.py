@@ -8,7 +8,7 @@ from torch import nn
 
 from surgery.checkpoint.descriptors import Layer, Site
 from surgery.runtime.hooks import is_watched
-from surgery.torch_private import children
+from surgery.torch_private import children, parameters
 
 
 class Layout(NamedTuple):
@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     # The modules whose work the fused function does, and their settings. Linears are looked up when binding.
     skipped: dict[str, nn.Module]
     settings: dict[str, dict[str, Any]]
+    members: dict[str, list[str]]
 
     def disturbance(self, root: nn.Module) -> str:
         """Why the stock `forward` has to run; empty if it need not."""
@@ -30,6 +31,8 @@ class Layout(NamedTuple):
                 return f"{path} is hooked or replaced"
         for path, settings in self.settings.items():
             module = find(root, path)
+            if path and path not in self.attentions and _members_of(module) != self.members[path]:
+                return f"{path} has gained or lost a module or a parameter"
             for name, value in settings.items():
                 if getattr(module, name, None) != value:
                     return f"{path}.{name} has changed".removeprefix(".")
@@ -84,7 +87,16 @@ def layout_of(
         if not isinstance(m, nn.Linear) and not path.startswith(apart)
     }
     settings = {path: _settings_of(module) for path, module in modules.items()}
-    return Layout(own, merged, attentions, {path: m for path, m in modules.items() if path}, settings)
+    members = {path: _members_of(module) for path, module in modules.items()}
+    return Layout(
+        own, merged, attentions, {path: m for path, m in modules.items() if path}, settings, members
+    )
+
+
+def _members_of(module: nn.Module) -> list[str]:
+    return [
+        name for table in (children(module), parameters(module)) for name in table if table[name] is not None
+    ]
 
 
 def _settings_of(module: nn.Module) -> dict[str, Any]:

@@ -16,7 +16,18 @@ ROUTES = [("e4m3", "nvfp4"), ("e4m3", "fp8"), ("nvfp4", "nvfp4"), (None, "nvfp4"
 
 
 def linear(x, weight, dtype, backend="auto", **options):
-    return gemm.Gemm(dtype, backend)(x, weight, **options)
+    return gemm_for(dtype, backend)(x, weight, **options)
+
+
+def gemm_for(dtype, backend="auto"):
+    """Binds a GEMM to whatever layer it is called with."""
+
+    def call(x, weight, *rest, **options):
+        form = None if x.codes is None else "e4m3" if x.block_scales is None else "nvfp4"
+        widths = (len(weight.codes) // weight.segments,) * weight.segments
+        return gemm.bind(x.data.device, dtype, backend, form, widths)(x, weight, *rest, **options)
+
+    return call
 
 
 def added_to(*residual):
@@ -119,7 +130,7 @@ def check(device, x, weight, dtype, backend="auto", **options):
 def reference(x, weight, dtype, epilogue=PLAIN, to=DENSE, low_rank=None):
     """Calls the registered CPU op itself, so that it stays the reference when `Gemm` is redirected."""
     out = to.allocate(x.data, (*x.data.shape[:2], weight.codes.shape[0]), dtype)
-    gemm._op.dispatch(x, weight, low_rank, epilogue, out, dtype, "auto")
+    gemm._op.dispatch(x, weight, low_rank, epilogue, out, dtype, "reference", False)
     return out.operand
 
 

@@ -98,6 +98,7 @@ def bind_on_the_cpu(monkeypatch, capability, processors=3):
 
     monkeypatch.setattr(driver, "capability", lambda device: capability)
     monkeypatch.setattr(driver, "processors", lambda device: processors)
+    monkeypatch.setattr(gemm, "capability_of", lambda device: capability)
     monkeypatch.setattr(select, "check_weight", lambda weight: None)
     monkeypatch.setattr(select, "_choice", select._choice.__wrapped__)
     monkeypatch.setattr(gemm, "launches_directly", lambda x: True)

@@ -14,7 +14,7 @@ from surgery.cuda import driver, recording
 from surgery.errors import KernelError, OptionError
 from surgery.ops.activation import activation
 from surgery.ops.expand import expand
-from surgery.ops.gemm import Gemm, product_reference
+from surgery.ops.gemm import product_reference
 from surgery.ops.gemm.problem import Call, checked
 from surgery.ops.records import (
     DENSE,
@@ -36,6 +36,7 @@ from tests.ops.gemm_cases import (
     added_to,
     assert_agree,
     check,
+    gemm_for,
     linear,
     make_case,
     make_input,
@@ -131,7 +132,7 @@ def test_traces_whole(device):
     x, weight = (move(part, device) for part in make_case(FP8_MODE, (1, 129, 128), 256, BF16))
     store = move(make_store("e4m3", dense=True), device)
 
-    gemm = Gemm(BF16, "triton")
+    gemm = gemm_for(BF16, "triton")
 
     def step(x):
         return gemm(x, weight, GELU, store)
@@ -230,7 +231,7 @@ class TestBackends:
             check(device, Operand(values), weight, dtype, backend)
 
     def test_later_calls_of_a_kind_read_their_own_tensors(self, device, dtype, backend):
-        gemm = Gemm(dtype, backend)
+        gemm = gemm_for(dtype, backend)
         for offset in (0, 8, 1, 0):  # equal shapes and strides, and once an address that needs a copy
             x, weight = make_case(FP8_MODE, (1, 40, 128), 64, dtype)
             stream = torch.randn(1, 40, 80).to(dtype)[..., offset : offset + 64]
@@ -368,7 +369,7 @@ def test_first_cuda_work_of_a_thread():
 def test_a_half_moved_layer_is_refused_and_the_context_lives(backend, part):
     x, weight = move(make_case(FP8_MODE, (1, 77, 128), 256, BF16), "cuda")
     weight = weight._replace(expanded=expand(weight.codes, weight.block_scales, torch.uint8))
-    gemm = Gemm(BF16, backend)
+    gemm = gemm_for(BF16, backend)
     expected = gemm(x, weight)
     if part == "input scale":
         broken = x._replace(scale=x.scale.cpu()), weight
@@ -442,7 +443,7 @@ def test_low_rank_term(device, backend, rank, parts):
 def test_a_recording_follows_its_inputs(backend):
     """Each back end passes addresses in its own way: in a struct, as Triton's arguments, or as tensors."""
     x, weight = move(make_case(FP8_MODE, (2, 70, 128), 256, BF16), "cuda")
-    gemm = Gemm(BF16, backend)
+    gemm = gemm_for(BF16, backend)
 
     def new_inputs():
         codes = make_input(torch.randn(2, 70, 128).to(BF16), "e4m3", weight).codes

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from surgery.cuda import recording
-from surgery.ops.gemm import Gemm, tuning
+from surgery.ops.gemm import tuning
 from tests.ops import interpreter
-from tests.ops.gemm_cases import ROUTES, check, make_case, move
+from tests.ops.gemm_cases import ROUTES, check, gemm_for, make_case, move
 
 Method = pytest.importorskip("surgery.ops.gemm.methods").Method
 BF16 = torch.bfloat16
@@ -46,7 +46,7 @@ class TestWhatIsTimed:
 
     def test_once_for_each_power_of_two_over_512_rows(self):
         x, weight = make_case(FP8_MODE, (1, 2049, 64), 256, BF16)
-        gemm, timings = Gemm(BF16), []
+        gemm, timings = gemm_for(BF16), []
         for rows in (1, 77, 512, 513, 700, 1024, 1025, 2048, 600, 2049):
             gemm(first_rows(x, rows), weight)
             timings.append(len(self.timed))
@@ -56,24 +56,24 @@ class TestWhatIsTimed:
 
     def test_layers_that_are_alike_share_a_timing(self):
         for columns in (256, 256, 384):
-            Gemm(BF16)(*make_case(FP8_MODE, (1, 600, 64), columns, BF16))
+            gemm_for(BF16)(*make_case(FP8_MODE, (1, 600, 64), columns, BF16))
         assert [shape.columns for shape in tuning.choices()] == [256, 384] and len(self.timed) == 2
 
     @pytest.mark.parametrize(("backend", "kernel"), [("fixed", "hopper"), ("triton",) * 2, ("cublas",) * 2])
     def test_the_other_options_time_nothing(self, backend, kernel):
-        Gemm(BF16, backend)(*make_case(FP8_MODE, (1, 600, 64), 256, BF16))
+        gemm_for(BF16, backend)(*make_case(FP8_MODE, (1, 600, 64), 256, BF16))
         assert not self.timed and self.ran[0].startswith(kernel)
 
     @pytest.mark.parametrize("route", [BF16_MODE, NVFP4_MODE, (None, "fp8")], ids=str)
     def test_a_timing_never_hands_16_bit_operands_to_the_library(self, route):
-        Gemm(BF16)(*make_case(route, (1, 4096, 64), 3072, BF16))
+        gemm_for(BF16)(*make_case(route, (1, 4096, 64), 3072, BF16))
         (contenders,) = self.timed
         assert "cublas" not in contenders and self.ran[0].startswith("triton")
 
     def test_a_call_that_was_timed_is_not_recorded(self):
         x, weight = make_case(("e4m3", "fp8"), (1, 600, 64), 256, BF16)
         recordings = [
-            recording.record(lambda: Gemm(BF16)(x, weight).dense, [x.codes], [])[1] for _ in range(2)
+            recording.record(lambda: gemm_for(BF16)(x, weight).dense, [x.codes], [])[1] for _ in range(2)
         ]
         assert recordings[0] is None and recordings[1] is not None
 
@@ -132,7 +132,7 @@ def test_auto_times_once_and_remembers(monkeypatch):
 @pytest.mark.gpu
 def test_fifty_lengths_neither_time_nor_synchronize(monkeypatch):
     x, weight = move(make_case(FP8_MODE, (1, 1024, 128), 256, BF16), "cuda")
-    gemm, lengths = Gemm(BF16), range(23, 1023, 20)
+    gemm, lengths = gemm_for(BF16), range(23, 1023, 20)
     whole = gemm(x, weight).dense
     monkeypatch.setattr(tuning, "measure", None)
     torch.cuda.set_sync_debug_mode("error")

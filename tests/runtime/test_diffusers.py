@@ -9,6 +9,7 @@ import diffusers
 import pytest
 import torch
 from diffusers.hooks import LayerSkipConfig, apply_layer_skip
+from torch.utils._pytree import tree_map_only
 
 import surgery
 from surgery.checkpoint.check import check
@@ -342,3 +343,57 @@ def test_fluxs_rope_tables_are_the_stock_ones(export, device):
     ids = torch.cartesian_prod(*map(torch.arange, (3, 130, 70))).to(device, torch.bfloat16)
     assert type(ours) is not type(stock)
     torch.testing.assert_close(ours(ids), stock(ids), rtol=0, atol=2**-24)
+
+
+def doubled(forward):
+    return lambda *args, **kwargs: tree_map_only(torch.Tensor, lambda y: 2 * y, forward(*args, **kwargs))
+
+
+@pytest.mark.parametrize("decorator", [lambda f: f, torch.no_grad()], ids=["bare", "decorated"])
+@pytest.mark.parametrize("path", ["", ".attn", ".norm2", ".ff.net.0", ".attn.norm_q"])
+def test_a_patch_on_a_stock_class_takes_effect(export, monkeypatch, path, decorator):
+    ours, stock, inputs = load(export(FLUX)), stock_twin(export(FLUX)), inputs_of(export(FLUX))
+    before, kind = run(ours, inputs), type(stock.get_submodule(f"transformer_blocks.0{path}"))
+    monkeypatch.setattr(kind, "forward", decorator(doubled(kind.forward)))
+    assert_same(run(ours, inputs), run(stock, inputs))
+    assert error(run(ours, inputs), before) > 1e-3
+
+
+def test_a_patch_on_a_class_that_only_inherited_its_forward(export, monkeypatch):
+    ours, inputs = load(export(FLUX)), inputs_of(export(FLUX))
+    before, kind = run(ours, inputs), type(ours.transformer_blocks[0].norm1)
+    monkeypatch.setattr(kind, "forward", doubled(kind.forward))
+    assert error(run(ours, inputs), before) > 1e-3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: block.ffn.net.append(torch.nn.Tanh()),
+        lambda block: setattr(
+            block.norm3, "weight", torch.nn.Parameter(torch.full(block.norm3.normalized_shape, 2.0))
+        ),
+        lambda block: setattr(block.attn1.norm_q, "weight", None),
+    ],
+    ids=["a module more", "a weight more", "a weight less"],
+)
+def test_what_is_added_to_a_block_takes_effect(export, change):
+    ours, stock, inputs = load(export(WAN)), stock_twin(export(WAN)), inputs_of(export(WAN))
+    before = run(ours, inputs)
+    for model in (ours, stock):
+        change(model.blocks[1])
+    assert_same(run(ours, inputs), run(stock, inputs))
+    assert not torch.equal(run(ours, inputs), before)
+
+
+@pytest.mark.parametrize("first", ["patch", "offload"])
+def test_a_patch_on_an_offloaded_linear_takes_effect(export, first):
+    ours, stock, inputs = load(export(WAN)), stock_twin(export(WAN)), inputs_of(export(WAN))
+    for model in (ours, stock):
+        for step in (first, "offload" if first == "patch" else "patch"):
+            linear = model.blocks[1].ffn.net[2]
+            if step == "patch":
+                linear.forward = doubled(linear.forward)
+            else:
+                model.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+    assert_same(run(ours, inputs), run(stock, inputs))

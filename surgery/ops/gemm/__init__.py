@@ -1,10 +1,9 @@
 """The packed linear: `y = round(scales x (x @ W.T) + low-rank term + bias)`, then an epilogue and a store.
 
-This file holds the signature and the PyTorch reference. On a GPU, `select` binds a layer to its kernels.
+This file holds the signature and the PyTorch reference. `bind` picks a layer's kernel, and
+`select` that kernel's tiling for each size of input.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,20 +11,49 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda import driver
 from surgery.cuda.launch import Launched
+from surgery.errors import OptionError
 from surgery.ops import store
 from surgery.ops.activation import epilogue_reference
 from surgery.ops.expand import expand
+from surgery.ops.gemm import hopper
 from surgery.ops.gemm.problem import Call, check_forms
 from surgery.ops.records import DENSE, PLAIN, Destination, Epilogue, LowRank, Operand, Store, Weight
 from surgery.ops.registry import Op, launches_directly
+from surgery.options import CHOICES
+
+
+def bind(
+    device: torch.device, dtype: torch.dtype, backend: str, input_format: str | None, widths: tuple[int, ...]
+) -> "Gemm":
+    """The GEMM of a layer that reads codes of `input_format`, and whose segments have `widths` rows."""
+    if backend not in CHOICES["gemm"]:
+        raise OptionError(f"gemm={backend!r} is not one of {', '.join(CHOICES['gemm'])}")
+    capability = capability_of(device)
+    if not capability:
+        return Gemm(dtype, "reference")
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise OptionError(f"On a GPU the dtype is bfloat16 or float16, not {dtype}")
+    if input_format == "e4m3" and capability < 89:
+        raise OptionError(f'sm_{capability} has no FP8 GEMM; use activations="bf16"')
+    if backend in ("cublas", "triton"):
+        return Gemm(dtype, backend)
+    whole_tiles = sum(widths) % hopper.CHANNELS == 0 and widths[0] % 16 == 0
+    fits_hopper = input_format == "e4m3" and capability == 90 and whole_tiles
+    return Gemm(dtype, "hopper" if fits_hopper else "triton", timed=backend == "auto")
+
+
+@torch.compiler.assume_constant_result
+def capability_of(device: torch.device) -> int:
+    return driver.capability(device.index or 0) if device.type == "cuda" else 0
 
 
 class Gemm:
-    """One layer's GEMM. The first call with tensors of some layout checks them all, and picks the kernel."""
+    """`kernel` is "hopper", "triton", "cublas" or "reference". If `timed`, a rival that is faster takes over."""
 
-    def __init__(self, dtype: torch.dtype, backend: str = "auto") -> None:
-        self.dtype, self.backend = dtype, backend
+    def __init__(self, dtype: torch.dtype, kernel: str, timed: bool = False) -> None:
+        self.dtype, self.kernel, self.timed = dtype, kernel, timed
 
     def __call__(
         self,
@@ -40,14 +68,14 @@ class Gemm:
         batch, tokens, _ = data.shape
         out = to.allocate(data, (batch, tokens, codes.shape[0]), self.dtype)
         if not launches_directly(data):
-            _op.dispatch(x, weight, low_rank, epilogue, out, self.dtype, self.backend)
+            _op.dispatch(x, weight, low_rank, epilogue, out, self.dtype, self.kernel, self.timed)
             return out.operand
         if expanded is None and block_scales is not None and x.codes is not None and x.block_scales is None:
             # Apart from the GEMM, so that each of the two is a single launch.
             weight = Weight(
                 codes, block_scales, scale, bias, uniform, expand(codes, block_scales, torch.uint8)
             )
-        _op.launch(x, weight, low_rank, epilogue, out, self.dtype, self.backend)
+        _op.launch(x, weight, low_rank, epilogue, out, self.dtype, self.kernel, self.timed)
         return out.operand
 
 
@@ -82,7 +110,8 @@ def _reference(
     epilogue: Epilogue,
     out: Destination,
     dtype: torch.dtype,
-    backend: str,
+    kernel: str,
+    timed: bool,
 ) -> None:
     check_forms(x, weight, epilogue, out)
     y = product_reference(x, weight)
@@ -91,23 +120,11 @@ def _reference(
     store.write_reference(epilogue_reference(y.to(dtype), epilogue), out)
 
 
-def _launch(
-    x: Operand,
-    weight: Weight,
-    low_rank: Any,
-    epilogue: Any,
-    out: Destination,
-    dtype: torch.dtype,
-    backend: str,
-) -> Launched | None:
-    return _binder()(weight, dtype, backend).run(Call(x, weight, low_rank, epilogue, out, dtype))
+def _launch(*arguments: Any) -> Launched | None:
+    from surgery.ops.gemm import select  # imports Triton, which a CPU build of torch lacks
 
-
-@functools.cache
-def _binder() -> Callable[..., Any]:
-    from surgery.ops.gemm.select import bind  # imports Triton, which a CPU build of torch lacks
-
-    return bind
+    *call, kernel, timed = arguments
+    return select.run(Call(*call), kernel, timed)
 
 
 _op = Op("gemm", _reference, _launch, store.WRITTEN)

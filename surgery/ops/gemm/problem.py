@@ -144,7 +144,7 @@ def check_weight(weight: Weight) -> None:
 
 
 def checked(call: Call) -> Call:
-    """`call`, with whatever its epilogue reads checked and aligned. Binding has checked the weight."""
+    """`call`, with whatever its epilogue reads checked and aligned."""
     x, weight, low_rank, epilogue, out, dtype = call
     check_forms(x, weight, epilogue, out)
     data, columns = x.data, weight.codes.shape[0]

@@ -1,4 +1,4 @@
-"""Binds a layer to the methods that can run it on its GPU, and picks one for each size of input."""
+"""Picks the tiling of a layer's kernel for one size of input, and with `gemm="auto"` times its rivals."""
 
 import functools
 from typing import NamedTuple
@@ -8,12 +8,9 @@ import torch
 from surgery import formats
 from surgery.cuda import driver
 from surgery.cuda.launch import Launched
-from surgery.errors import OptionError
 from surgery.ops.gemm import hopper, triton, tuning
 from surgery.ops.gemm.methods import Method
 from surgery.ops.gemm.problem import Call, check_weight, checked, route_of
-from surgery.ops.records import Weight
-from surgery.options import CHOICES
 
 # `auto` does not time tilings whose estimated cost is this far above the best.
 _PLAUSIBLE = 1.2
@@ -24,8 +21,13 @@ _UNTIMED_ROWS = 512
 class _Request(NamedTuple):
     """All that decides which methods can serve a call."""
 
+    device: int
+    dtype: torch.dtype
     route: str
     rows: int
+    columns: int
+    depth: int
+    segments: int
     activation: str | None
     residual: bool
     rank: int
@@ -42,103 +44,72 @@ class _Choice(NamedTuple):
     shape: tuning.Shape | None  # None: the rule decides
 
 
-class BoundLayer(NamedTuple):
-    """Layers that are alike are equal, and so share their choices."""
-
-    device: int
-    capability: int
-    dtype: torch.dtype
-    backend: str
-    columns: int
-    depth: int
-    segments: int
-
-    def run(self, call: Call) -> Launched | None:
-        call = checked(call)
-        x, _, low_rank, epilogue, out, _ = call
-        batch, tokens, _ = x.data.shape
-        if not batch * tokens:
-            return None
-        methods, contenders, shape = _choice(
-            self,
-            route_of(x, self.capability),
-            batch * tokens,
-            epilogue.activation,
-            epilogue.residual is not None,
-            *((0, 1) if low_rank is None else (low_rank.rank, low_rank.parts)),
-            out.dense is not None,
-            out.format,
-            out.column,
-            0 if out.codes is None else out.codes.shape[2],
-        )
-        name = tuning.DEFAULT if shape is None else tuning.known(shape)
-        if shape is not None and name not in methods:
-            with torch.cuda.device(self.device):
-                name = tuning.choose(
-                    shape, {each: functools.partial(methods[each].run, call) for each in contenders}
-                )
-            methods[name].run(call)
-            return None  # a choice made during a capture is not final
+def run(call: Call, kernel: str, timed: bool) -> Launched | None:
+    check_weight(call.weight)
+    call = checked(call)
+    request = _request(call)
+    if not request.rows:
+        return None
+    methods, contenders, shape = _choice(request, kernel, timed)
+    name = tuning.DEFAULT if shape is None else tuning.known(shape)
+    if name in methods or shape is None:
         return methods[name or tuning.DEFAULT].run(call)
+    with torch.cuda.device(request.device):
+        name = tuning.choose(shape, {each: functools.partial(methods[each].run, call) for each in contenders})
+    methods[name].run(call)
+    return None  # a choice made during a capture is not final
 
 
-def bind(weight: Weight, dtype: torch.dtype, backend: str) -> BoundLayer:
-    if backend not in CHOICES["gemm"]:
-        raise OptionError(f"gemm={backend!r} is not one of {', '.join(CHOICES['gemm'])}")
-    if dtype not in (torch.bfloat16, torch.float16):
-        raise OptionError(f"On a GPU the dtype is bfloat16 or float16, not {dtype}")
-    check_weight(weight)
-    device, sizes = weight.codes.get_device(), (weight.codes.shape[0], weight.depth, weight.segments)
-    return BoundLayer(device, driver.capability(device), dtype, backend, *sizes)
+def _request(call: Call) -> _Request:
+    x, weight, low_rank, epilogue, out, dtype = call
+    device, (rank, parts) = weight.codes.get_device(), (low_rank.rank, low_rank.parts) if low_rank else (0, 1)
+    sizes = x.data.shape[:2].numel(), weight.codes.shape[0], weight.depth, weight.segments
+    steps = epilogue.activation, epilogue.residual is not None, rank, parts
+    store = out.dense is not None, out.format, out.column, 0 if out.codes is None else out.codes.shape[2]
+    return _Request(device, dtype, route_of(x, driver.capability(device)), *sizes, *steps, *store)
 
 
 @functools.lru_cache(maxsize=4096)
-def _choice(layer: BoundLayer, *fields: object) -> _Choice:
-    request = _Request._make(fields)
-    route, rows = request.route, request.rows
-    if route == "fp8" and layer.capability < 89:
-        raise OptionError(f'sm_{layer.capability} has no FP8 GEMM; use activations="bf16"')
+def _choice(request: _Request, kernel: str, timed: bool) -> _Choice:
+    route, rows, columns = request.route, request.rows, request.columns
     library = Method(route, None, False)
-    if layer.backend == "cublas":
+    if kernel == "cublas":
         return _Choice({tuning.DEFAULT: library}, (), None)
 
-    processors = driver.processors(layer.device)
-    ranking = triton.ranked(layer.capability, processors, rows, layer.columns, *request[2:4])
-    portable = [Method(route, tiling, _triton_fuses(layer, request)) for _, tiling in ranking]
-    default = portable[0]
-    rivals = [
-        m for m, (cost, _) in zip(portable, ranking, strict=True) if cost <= _PLAUSIBLE * ranking[0][0]
-    ][1:]
-    if layer.backend != "triton" and _hopper_serves(layer, request):
+    capability, processors = driver.capability(request.device), driver.processors(request.device)
+    ranking = triton.ranked(capability, processors, rows, columns, request.activation, request.residual)
+    portable = [Method(route, tiling, _triton_fuses(request, capability)) for _, tiling in ranking]
+    default, *rivals = portable[: sum(cost <= _PLAUSIBLE * ranking[0][0] for cost, _ in ranking)]
+    if kernel == "hopper" and _hopper_takes(request):
         # It is rarely beaten, so one rival will do.
-        default, rivals = Method(route, hopper.tiling_for(processors, rows, layer.columns), True), [default]
+        default, rivals = Method(route, hopper.tiling_for(processors, rows, columns), True), [default]
     # On 16-bit operands the library either rounds the scaled weights or needs a pass over an FP32 result.
     # A timing must not pick the numerics, so there it runs only when asked for.
     others = [library] if route in ("fp8", "nvfp4") else []
     methods = {tuning.DEFAULT: default} | {method.name: method for method in (*portable, *others)}
     contenders = (tuning.DEFAULT, *(method.name for method in (*rivals, *others)))
-    timed = layer.backend == "auto" and rows > _UNTIMED_ROWS and len(contenders) > 1
-    return _Choice(methods, contenders, _shape(layer, request) if timed else None)
+    timed = timed and rows > _UNTIMED_ROWS and len(contenders) > 1
+    return _Choice(methods, contenders, _shape(request) if timed else None)
 
 
-def _hopper_serves(layer: BoundLayer, request: _Request) -> bool:
-    whole_tiles = layer.columns % (hopper.CHANNELS * request.rank_parts) == 0
-    aligned = (layer.columns // layer.segments | request.column) % 16 == 0 and request.rank % 8 == 0
-    return request.route == "fp8" and layer.capability == 90 and whole_tiles and aligned
+def _hopper_takes(request: _Request) -> bool:
+    """The layer fits that kernel, but a LoRA of an odd rank or a store at an odd column may not."""
+    whole_parts = request.columns % (hopper.CHANNELS * request.rank_parts) == 0
+    return request.route == "fp8" and whole_parts and request.column % 16 == 0 and request.rank % 8 == 0
 
 
-def _triton_fuses(layer: BoundLayer, request: _Request) -> bool:
+def _triton_fuses(request: _Request, capability: int) -> bool:
     """That kernel has no low-rank term, and writes codes in whole tiles of 64 columns."""
-    if request.rank or layer.columns // layer.segments % 16 or request.column % formats.TILE_COLUMNS:
+    if request.rank or request.columns // request.segments % 16 or request.column % formats.TILE_COLUMNS:
         return False
     if request.format is None:
         return True
-    rest = request.code_bytes * (2 if request.format == "nvfp4" else 1) - request.column - layer.columns
-    owns_last_tile = layer.columns % formats.TILE_COLUMNS == 0 or rest < formats.TILE_COLUMNS
-    return owns_last_tile and layer.capability >= 89  # Triton has no E4M3 before Ada
+    rest = request.code_bytes * (2 if request.format == "nvfp4" else 1) - request.column - request.columns
+    owns_last_tile = request.columns % formats.TILE_COLUMNS == 0 or rest < formats.TILE_COLUMNS
+    return owns_last_tile and capability >= 89  # Triton has no E4M3 before Ada
 
 
-def _shape(layer: BoundLayer, request: _Request) -> tuning.Shape:
+def _shape(request: _Request) -> tuning.Shape:
     steps = (
         request.rank and f"rank {request.rank}",
         request.activation,
@@ -147,12 +118,12 @@ def _shape(layer: BoundLayer, request: _Request) -> tuning.Shape:
         request.format,
     )
     return tuning.Shape(
-        gpu=torch.cuda.get_device_name(layer.device),
+        gpu=torch.cuda.get_device_name(request.device),
         route=request.route,
-        dtype=str(layer.dtype).removeprefix("torch."),
+        dtype=str(request.dtype).removeprefix("torch."),
         most_rows=1 << (request.rows - 1).bit_length(),
-        columns=layer.columns,
-        depth=layer.depth,
-        segments=layer.segments,
+        columns=request.columns,
+        depth=request.depth,
+        segments=request.segments,
         epilogue=" + ".join(step for step in steps if step),
     )
