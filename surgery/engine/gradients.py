@@ -33,7 +33,7 @@ class _Barrier(torch.autograd.Function):
 
 
 def without_gradients(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
-    """`forward(*args)`. The result depends on all in `module` and `args` that needs a gradient, and refuses it."""
+    """`forward(*args)`. The result depends on whatever needs a gradient, and refuses to give one."""
     with torch.no_grad():
         result = forward(*args)
     tensors = [*tree_leaves(args), *module.parameters()]

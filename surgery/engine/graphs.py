@@ -173,7 +173,7 @@ class StepGraphs:
         )
 
 
-def _baked_in(value: Any) -> Hashable:
+def _baked_in(value: Any) -> tuple:
     """The part of an argument that a capture holds on to."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype

@@ -164,7 +164,7 @@ class Guard:
         except (TypeError, RuntimeError, LookupError):  # one has become something else
             return True
 
-    def fetchers(self) -> list[Callable[[], Tensor]]:
+    def fetchers(self) -> list[Callable[[], Any]]:
         """For each tensor, a function that returns it."""
         entries = zip(self._tensors.owners, self._tensors.keys, strict=True)
         return [functools.partial(operator.getitem, owner, key) for owner, key in entries]

@@ -54,7 +54,7 @@ def resolve(device: torch.device, dtype: torch.dtype, activations: str) -> str:
     if dtype == torch.float32:
         raise OptionError(
             "The kernels run torch.bfloat16 and torch.float16; torch.float32 is for the CPU. "
-            "Load with dtype=torch.bfloat16 (torch_dtype= in from_pretrained)."
+            "Load with dtype=torch.bfloat16."
         )
     capability = torch.cuda.get_device_capability(device)
     if capability < (8, 0):

@@ -1,7 +1,7 @@
 """Runs a block from a recording of its launches, once it has seen the same call twice.
 
 Short steps would otherwise wait for the host. A new recording is replayed once, into memory full of NaNs,
-and is trusted only if that gives the bits of the real run. Wherever there is a doubt, the block runs its Python.
+and is trusted only if that gives the bits of the real run. In any doubt, the block runs its Python.
 """
 
 import itertools
@@ -87,7 +87,7 @@ class Replayer:
         if self._guard.tensors_changed():
             self._calls = {}
             self._guard.watch_tensors()
-        starts = [x.data_ptr() - x.storage_offset() * x.itemsize for x in inputs]
+        starts: list[Any] = [x.data_ptr() - x.storage_offset() * x.itemsize for x in inputs]
         # Also which inputs share a storage, and how each is aligned.
         key = setting, shape, *map(starts.index, starts), *[start % 16 for start in starts]
         call = self._calls.get(key)
@@ -131,7 +131,7 @@ class Replayer:
 
 
 def _shape_of(value: Any, tensors: list[Tensor]) -> Any:
-    """All of `value` but its tensors' addresses. PyTorch's pytree would take longer than the block's launches."""
+    """All of `value` but its tensors' addresses. A pytree would take longer than the block's launches."""
     kind = type(value)
     if kind is Tensor:
         tensors.append(value)

@@ -16,7 +16,7 @@ from surgery.ops.records import DENSE, PLAIN, Epilogue, Modulation, Operand, Res
 
 
 class Run:
-    """`to` is the site that a result goes to. A verb that multiplies takes `h` and the site that `h` is at."""
+    """`to` is the site that a result goes to. A verb that multiplies takes `h` and its site."""
 
     def modulation(self, emb: Tensor, site: BoundSite) -> Modulation:
         """AdaLN's rows, from the conditioning vector."""

@@ -1,4 +1,4 @@
-"""A site of the descriptors, bound: how its activation is produced and stored, and the linears that read it."""
+"""A site, bound: how its activation is produced and stored, and the linears that read it."""
 
 from typing import Any, NamedTuple
 

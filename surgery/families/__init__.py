@@ -12,7 +12,7 @@ from torch import Tensor
 from surgery.errors import CheckpointError
 
 NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__))
-# A module's parts, bound: an attribute for each site, by its role, and for each attention module, by its name.
+# A module's bound parts: an attribute for each site, by its role, and for each attention module, by name.
 Parts = Any
 
 
@@ -33,8 +33,8 @@ class Block:
 @dataclass(frozen=True)
 class Family:
     blocks: Mapping[type, Block]  # by stock class
-    # By the stock class of the modules that get them. A checkpoint's tables replace tensors that stock code reads,
-    # so each table's owner needs one. Its `drop_folded()` removes that tensor, and returns the table's shape.
+    # By the stock class of the modules that get them. A checkpoint's tables replace tensors that stock code
+    # reads, so a table's owner needs one. Its `drop_folded()` removes that tensor, and returns the shape.
     mixins: Mapping[type, type]
     # One call's arguments, from the config, a grid of rows x columns tokens, and a source of noise.
     sample_inputs: Callable[[Any, int, int, Callable[..., Tensor]], dict[str, Tensor]]
@@ -50,7 +50,7 @@ def family(name: str) -> Family:
 
 
 def component_dtypes(index: Mapping[str, Any], default: torch.dtype) -> dict[str, torch.dtype]:
-    """`torch_dtype` for a pipeline's `from_pretrained`, given its model_index.json."""
+    """`dtype` for a pipeline's `from_pretrained`, given its model_index.json."""
     classes = [kind for name in NAMES for kind in family(name).fp32_components]
     kept = [
         name

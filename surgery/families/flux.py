@@ -170,7 +170,7 @@ class FoldedBias(nn.Module):
         return self.linear.out_features // self.linear.in_features, self.linear.in_features
 
     def modulated(self, x: Tensor, emb: Tensor | None) -> tuple[Tensor, ...]:
-        """The stock result: the modulated norm, the gate, and in a double block the MLP's shift, scale and gate."""
+        """The stock result: the modulated norm, the gate, and in a double block the MLP's three rows."""
         table = formats.from_bits(self.modulation_bits)
         shift, scale, *rest = (self.linear(self.silu(emb)).view(-1, *table.shape) + table).unbind(1)
         rest = [row - 1 if index == 2 else row for index, row in enumerate(rest)]

@@ -24,9 +24,9 @@ def launches_directly(x: Tensor) -> bool:
 class Op:
     """`surgery::<name>`, with the signature of `reference`.
 
-    An op returns nothing, and so needs no shape function: it writes into the tensors that `writes` names, which
-    the caller allocated. `launch` checks its arguments and starts the kernels. If that is only one kernel, it
-    returns the launch, which then serves all calls with equal constants and tensors of the same layouts.
+    An op returns nothing, and so needs no shape function: it writes into the tensors that `writes` names,
+    which the caller allocated. `launch` checks its arguments and starts the kernels. If that is only one
+    kernel, it returns the launch, which then serves all calls with equal constants and equal layouts.
     """
 
     def __init__(

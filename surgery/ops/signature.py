@@ -25,10 +25,10 @@ class _Argument(NamedTuple):
 
 
 class Signature:
-    """Its two functions are written out as source, like a dataclass's methods: loops would take as long as a launch.
+    """Two functions are written out as source, like a dataclass's methods: loops would cost a launch's time.
 
     flatten(*arguments)   the tensors and constants, as the dispatcher takes them
-    describe(*arguments)  all but the tensors' addresses, as a key; a zero and the addresses; and their low bits
+    describe(*arguments)  a key of all but the addresses; a zero and the addresses; and their low bits
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -63,10 +63,12 @@ class Signature:
         return _rebuilt(self._arguments, iter(flat))
 
     def schema(self, written: tuple[str, ...]) -> str:
-        return ", ".join(
-            f"{_SCHEMA_TYPES[leaf.kind]}{f'(w{index}!)' * (leaf.name in written)}{'?' * leaf.optional} {leaf.name}"
-            for index, leaf in enumerate(self._leaves)
-        )
+        declared = []
+        for index, (name, kind, optional, _) in enumerate(self._leaves):
+            declared.append(
+                f"{_SCHEMA_TYPES[kind]}{f'(w{index}!)' * (name in written)}{'?' * optional} {name}"
+            )
+        return ", ".join(declared)
 
 
 def _arguments_of(annotated: Any, prefix: str, optional: bool) -> tuple[_Argument, ...]:

@@ -1,4 +1,4 @@
-"""Gives a stock module a subclass of the same name. diffusers finds blocks to compile, and not to split, by name."""
+"""Gives a stock module a subclass of the same name, by which diffusers finds the blocks to compile."""
 
 import functools
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ BINDING = "_binding"
 
 
 class Binding(Protocol):
-    """What runs in place of a module's `forward`. It does not refer to the module, so no cycle keeps weights alive."""
+    """Runs in place of a module's `forward`. It does not refer to the module: a cycle would hold weights."""
 
     precision: Precision
 
@@ -37,6 +37,7 @@ class BoundBlock(Bound):
 
 def adopt(module: Any, *mixins: type, binding: Binding | None = None) -> None:
     """`mixins` come before the stock class. With a `binding`, one of them is `Bound`."""
+    stock: Any
     stock, earlier = (
         (module.stock_class, module.mixins) if isinstance(module, Adopted) else (type(module), ())
     )

@@ -158,7 +158,7 @@ def bind_attention(module: Any, precision: Precision, kind: str) -> BoundAttenti
     if kind != "bf16" and (reason := why_no_kernel(kind, device, dtype, head_dim, False)):
         raise OptionError(reason)
     stock = precision.stock_attention or attention_override.on_module(module)
-    norms = {
+    norms: dict[str, Any] = {
         name: (Entry(torch_private.parameters(norm), "weight"), norm.eps)
         for name, norm in torch_private.children(module).items()
         if isinstance(norm, nn.RMSNorm)

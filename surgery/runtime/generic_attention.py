@@ -26,13 +26,17 @@ def is_attention(module: Any) -> bool:
     return hasattr(module, "processor") or "Attention" in type(module).__name__
 
 
+def _processor_of(module: Any) -> type:
+    return type(getattr(module, "processor", None))
+
+
 class GenericAttention:
     """The binding of one attention module. `configure` sets its precision."""
 
     precision: Precision
 
-    def __init__(self, block_name: str) -> None:
-        self.block_name = block_name
+    def __init__(self, module: Any, block_name: str) -> None:
+        self.block_name, self.calibrated_with = block_name, _processor_of(module)
         self.last_calls: list[str] = []  # what served them, for `explain`
 
     def kinds(self, module: Any) -> list[str]:
@@ -44,14 +48,17 @@ class GenericAttention:
             or attention_override.in_force()
             or attention_override.on_module(module)
         )
-        return [kind for kind in self.precision.attention if kind != "bf16"] + ["bf16"] * (not stock)
+        # The static scales know nothing of what another processor, such as an IP-Adapter's, attends to.
+        unfit = ("bf16",) if _processor_of(module) is self.calibrated_with else ("bf16", "fp8")
+        return [kind for kind in self.precision.attention if kind not in unfit] + ["bf16"] * (not stock)
 
     def forward(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        kinds, calls = self.kinds(module), []
+        kinds = self.kinds(module)
+        calls: list[str] = []
         if not torch.compiler.is_compiling():
             self.last_calls = calls
         # Not through the stock class: torch.compile cannot look into one that is marked `allow_in_graph`.
-        stock_forward = super(Adopted, module).forward
+        stock_forward = super(Adopted, module).forward  # type: ignore[misc]
         if not kinds:
             return stock_forward(*args, **kwargs)
         with _Intercepting(
@@ -101,14 +108,13 @@ class _Intercepting(TorchFunctionMode):
             k, v, lengths = kept_keys_first(_in_full(mask, query, key)[:, 0, 0], k, v)
         if kind == "fp8":
             scales = self.tensors["qkv_scale_bits"]
-            q, k = (
-                activation(x, Store("e4m3", scales[index : index + 1], dense=False)).data[
-                    ..., : heads * head_dim
-                ]
-                for index, x in enumerate((q, k))
-            )
+            q, k = _as_e4m3(q, scales[:1]), _as_e4m3(k, scales[1:2])
         y = attention(Problem(q, k, v, head_dim, kind, None, scales, lengths), DENSE).values
         return y.unflatten(2, (heads, head_dim)).transpose(1, 2)
+
+
+def _as_e4m3(x: Tensor, scale: Tensor) -> Tensor:
+    return activation(x, Store("e4m3", scale, dense=False)).data[..., : x.shape[2]]
 
 
 def _in_full(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:

@@ -112,9 +112,9 @@ class GraphedForward:
             # What was wrapped around this stand-in does run in every step.
             if is_patched(type(module)) or (has_other_forward(module) and _ATTRIBUTE not in vars(module)):
                 return f"a patched forward ({where})"
-        for name, kind in loaded(self.model).block_classes.items():
+        for name, stock in loaded(self.model).block_classes.items():
             block = find(self.model, name)
-            if block is not None and not isinstance(torch_private.uncompiled(block), kind):
+            if block is not None and not isinstance(torch_private.uncompiled(block), stock):
                 return f"a replaced block ({name} is a {type(block).__name__})"
         return None
 

@@ -101,7 +101,7 @@ def load_pipeline(
             options[name] = None
         elif name in convertible_components(index) and _is_repacked(folder / name):
             options[name] = _load(folder / name, target, dtype, chosen)
-    pipeline = kind.from_pretrained(folder, torch_dtype=families.component_dtypes(index, dtype), **options)
+    pipeline = kind.from_pretrained(folder, dtype=families.component_dtypes(index, dtype), **options)
     return pipeline if target.type == "cpu" or options.get("device_map") else pipeline.to(target)
 
 
@@ -151,7 +151,7 @@ def _load(folder: Path, device: torch.device, dtype: torch.dtype, options: Optio
     try:
         model = kind.from_pretrained(
             folder,
-            torch_dtype=dtype,
+            dtype=dtype,
             use_safetensors=True,
             device_map=None if device.type == "cpu" else {"": device},
         )

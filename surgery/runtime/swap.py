@@ -81,7 +81,7 @@ def _intercept_attention(model: nn.Module, plan: Plan) -> None:
     for name in plan.blocks:
         for module in find(model, name).modules():
             if is_attention(module) and sum(map(is_attention, module.modules())) == 1:
-                adopt(module, Bound, binding=GenericAttention(name))
+                adopt(module, Bound, binding=GenericAttention(module, name))
 
 
 def _fuse_blocks(model: nn.Module, plan: Plan, family: families.Family) -> None:

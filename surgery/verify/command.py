@@ -158,7 +158,7 @@ def _load_reference(original: Transformer, model: Any) -> Any:
         raise CheckpointError(f"The reference {original.path} is a {found}, not a {kind.__name__}.")
     try:
         reference, info = kind.from_pretrained(
-            original.path, torch_dtype=model_dtype(model), use_safetensors=True, output_loading_info=True
+            original.path, dtype=model_dtype(model), use_safetensors=True, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"Cannot load the reference {original.path}: {error}") from error

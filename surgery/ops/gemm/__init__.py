@@ -50,7 +50,7 @@ def capability_of(device: torch.device) -> int:
 
 
 class Gemm:
-    """`kernel` is "hopper", "triton", "cublas" or "reference". If `timed`, a rival that is faster takes over."""
+    """`kernel` is "hopper", "triton", "cublas" or "reference". If `timed`, a faster rival takes over."""
 
     def __init__(self, dtype: torch.dtype, kernel: str, timed: bool = False) -> None:
         self.dtype, self.kernel, self.timed = dtype, kernel, timed
