@@ -51,7 +51,8 @@ def binding_of(module: Any) -> Any:
 
 
 def stock_forward(module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    return type(module).stock_class.forward(module, *args, **kwargs)
+    # Not through the stock class: torch.compile cannot look into one that is marked `allow_in_graph`.
+    return super(Adopted, module).forward(*args, **kwargs)
 
 
 @functools.cache

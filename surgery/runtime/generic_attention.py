@@ -19,7 +19,7 @@ from surgery.ops.attention import attention, backend
 from surgery.ops.attention.problem import Problem
 from surgery.ops.records import DENSE, Store
 from surgery.runtime import attention_override
-from surgery.runtime.adopt import Adopted
+from surgery.runtime.adopt import stock_forward
 
 
 def is_attention(module: Any) -> bool:
@@ -57,14 +57,12 @@ class GenericAttention:
         calls: list[str] = []
         if not torch.compiler.is_compiling():
             self.last_calls = calls
-        # Not through the stock class: torch.compile cannot look into one that is marked `allow_in_graph`.
-        stock_forward = super(Adopted, module).forward  # type: ignore[misc]
         if not kinds:
-            return stock_forward(*args, **kwargs)
+            return stock_forward(module, args, kwargs)
         with _Intercepting(
             kinds, self.precision.attention_min_tokens, torch_private.parameters(module), calls
         ):
-            return stock_forward(*args, **kwargs)
+            return stock_forward(module, args, kwargs)
 
 
 class _Intercepting(TorchFunctionMode):

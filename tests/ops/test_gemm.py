@@ -14,7 +14,8 @@ from surgery.cuda import driver, recording
 from surgery.errors import KernelError, OptionError
 from surgery.ops.activation import activation
 from surgery.ops.expand import expand
-from surgery.ops.gemm import product_reference
+from surgery.ops.gemm import bind, product_reference
+from surgery.ops.gemm.problem import check_weight
 from surgery.ops.gemm.problem import Call, checked
 from surgery.ops.records import (
     DENSE,
@@ -110,12 +111,33 @@ def test_misuse_is_named():
         linear(x, weight, BF16, epilogue=Epilogue("gelu", Residual(torch.zeros(1, 4, 32))))
 
 
-def test_binding_names_what_no_gpu_can_run():
-    bind, weight = pytest.importorskip("surgery.ops.gemm.select").bind, make_weight(32, 64, BF16)
-    with pytest.raises(OptionError, match="'cutlass' is not one of auto"):
-        bind(weight, BF16, "cutlass")
-    with pytest.raises(OptionError, match="bfloat16 or float16"):
-        bind(weight, torch.float32, "auto")
+@pytest.mark.parametrize(
+    ("capability", "backend", "form", "widths", "expected"),
+    [
+        (90, "auto", "e4m3", (128, 128), ("hopper", True)),
+        (90, "fixed", "e4m3", (256,), ("hopper", False)),
+        (90, "fixed", "e4m3", (144,), ("triton", False)),
+        (90, "auto", None, (256,), ("triton", True)),
+        (100, "auto", "e4m3", (256,), ("triton", True)),
+        (90, "cublas", "e4m3", (256,), ("cublas", False)),
+    ],
+)
+def test_binding_picks_the_kernel(monkeypatch, capability, backend, form, widths, expected):
+    monkeypatch.setattr("surgery.cuda.driver.capability", lambda device: capability)
+    bound = bind(torch.device("cuda"), BF16, backend, form, widths)
+    assert (bound.kernel, bound.timed) == expected
+
+
+def test_binding_names_what_no_gpu_can_run(monkeypatch):
+    monkeypatch.setattr("surgery.cuda.driver.capability", lambda device: 80)
+    weight = make_weight(32, 64, BF16)
+    for dtype, backend, message in (
+        (BF16, "cutlass", "'cutlass' is not one of auto"),
+        (torch.float32, "auto", "bfloat16 or float16"),
+        (BF16, "auto", "no FP8 GEMM"),
+    ):
+        with pytest.raises(OptionError, match=message):
+            bind(torch.device("cuda"), dtype, backend, "e4m3", (32,))
     for change, message in (
         ({}, "on cpu cannot run on a GPU"),
         ({"scale": torch.ones(1)}, "`scale` should be torch.int32"),
@@ -125,7 +147,7 @@ def test_binding_names_what_no_gpu_can_run():
         ({"codes": weight.codes.T}, "`codes` must be contiguous"),
     ):
         with pytest.raises(KernelError, match=message):
-            bind(weight._replace(**change), BF16, "auto")
+            check_weight(weight._replace(**change))
 
 
 def test_traces_whole(device):
@@ -139,7 +161,7 @@ def test_traces_whole(device):
 
     traced = torch.compile(step, fullgraph=True, backend="aot_eager")(x)
     assert_equal(traced, step(x))
-    assert opcheck("gemm", x, weight, None, GELU, Destination(*traced), BF16, "triton")
+    assert opcheck("gemm", x, weight, None, GELU, Destination(*traced), BF16, "triton", False)
 
 
 def test_gpu_code_in_the_interpreter():

@@ -112,3 +112,12 @@ def test_whole_model_with_lora_on_the_gpu(folder):
     expected = run(model, inputs)
     model.disable_lora()
     assert error(found, expected) < 0.25 * error(run(model, inputs), expected)
+
+
+def test_a_block_on_the_stock_forward_compiles(export):
+    ours, stock, inputs = load(export(FLUX)), stock_twin(export(FLUX)), inputs_of(export(FLUX))
+    for model in (ours, stock):
+        model.transformer_blocks[0].norm2.eps = 10.0
+    assert "diffusers' own forward" in surgery.explain(ours)
+    ours.transformer_blocks[0].compile(fullgraph=True, backend="eager")
+    assert_same(run(ours, inputs), run(stock, inputs))
