@@ -15,8 +15,7 @@ from surgery.errors import KernelError, OptionError
 from surgery.ops.activation import activation
 from surgery.ops.expand import expand
 from surgery.ops.gemm import bind, product_reference
-from surgery.ops.gemm.problem import check_weight
-from surgery.ops.gemm.problem import Call, checked
+from surgery.ops.gemm.problem import Call, check_weight, checked
 from surgery.ops.records import (
     DENSE,
     PLAIN,

@@ -188,3 +188,11 @@ def test_heads_that_no_kernel_takes_stay_with_pytorch(export):
     assert "needs heads of 64 or 128, not 72" in surgery.explain(model)
     surgery.configure(model, attention="bf16", stock_attention=True)
     assert torch.equal(found, outputs(model, call))
+
+
+def test_static_scales_do_not_serve_another_processor(export):
+    model = load(export("flux_controlnet"), attention="fp8")
+    stock = type(model.transformer_blocks[0].attn.processor)
+    model.set_attn_processor(type("Other", (stock,), {})())
+    outputs(model, inputs("flux_controlnet"))
+    assert last_calls(model) and not any("fp8" in call for call in last_calls(model))
