@@ -90,15 +90,14 @@ class StepGraphs:
             with torch.cuda.device(device), torch.no_grad():
                 self._follow_last_step()
                 step, guard = self.steps.get(key), self._guard
-                if step is not None and guard is not None and not guard.tensors_changed():
+                if step is not None and guard is not None and not guard.freed:
                     self.steps.move_to_end(key)
-                    for static, given in zip(
-                        step.inputs, (x for x in leaves if isinstance(x, Tensor)), strict=True
-                    ):
-                        static.copy_(given)
+                    given = (x for x in leaves if isinstance(x, Tensor))
+                    for static, tensor in zip(step.inputs, given, strict=True):
+                        static.copy_(tensor)
                     step.graph.replay()
-                    # Its memory is in place, so the replay is harmless, and this check overlaps with it.
-                    if not guard.modules_changed(model):
+                    # Nothing that it reads has been freed, so the replay can start before the checks.
+                    if not (guard.modules_changed(model) or guard.tensors_changed()):
                         # The next step overwrites the graph's output, and guidance needs two at once.
                         return tree_map_only(Tensor, torch.clone, step.output)
                 host.refuse_obstacles()

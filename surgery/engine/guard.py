@@ -130,7 +130,8 @@ class Guard:
         state = vars(root)
         try:
             return (
-                len(state) != self._root_size
+                self._has_lost_a_tensor
+                or len(state) != self._root_size
                 or not self._root.items() <= state.items()
                 or self._sizes != list(map(len, self._sized))
                 or self._values != (values := self._settings.read())
@@ -145,22 +146,23 @@ class Guard:
     def watch_tensors(self, on_freed: Callable[[], None] | None = None) -> None:
         """Takes the tensors to be where they are now."""
         values = self._tensors.read()
+        self._has_lost_a_tensor = not all(isinstance(value, Tensor) for value in values)
         self._plain = [type(value) in (Tensor, nn.Parameter) for value in values]
         self.has_only_plain_tensors = all(self._plain)
         plain = list(itertools.compress(values, self._plain))
         # A kernel takes a scalar on the CPU as a constant.
         self._scalar = [tensor.is_cpu and not tensor.ndim for tensor in plain]
         self._scalar = self._scalar if any(self._scalar) else []
-        self._places = self._places_now()
+        self._places = None if self._has_lost_a_tensor else self._places_now()
         # Once freed, an address may come back as another tensor's.
-        self._freed: list[bool] = []
-        note = functools.partial(_note_freed, self._freed, on_freed)
+        self.freed: list[bool] = []
+        note = functools.partial(_note_freed, self.freed, on_freed)
         others = [x for x in values if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter)]
         self._references = [weakref.ref(x, note) for x in (*map(Tensor.untyped_storage, plain), *others)]
 
     def tensors_changed(self) -> bool:
         try:
-            return bool(self._freed) or self._places_now() != self._places
+            return bool(self.freed) or self._places_now() != self._places
         except (TypeError, RuntimeError, LookupError):  # one has become something else
             return True
 

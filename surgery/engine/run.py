@@ -1,5 +1,7 @@
 """The verbs that a block's function is written in. Each is a kernel; `Unfused` spells them out in PyTorch."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +15,8 @@ from surgery.ops.attention.problem import Problem
 from surgery.ops.norm import norm
 from surgery.ops.qk import QKNorm, qk_norm
 from surgery.ops.records import DENSE, PLAIN, Epilogue, Modulation, Operand, Residual, Store
+
+Named = dict[str, Tensor]
 
 
 class Run:
@@ -56,25 +60,36 @@ class Run:
 
     def queries(self, attn: BoundAttention, rope: Rope | None, **parts: Tensor) -> Tensor:
         """QK-norm and RoPE. Each keyword names a norm, and the parts follow each other along tokens."""
-        out, first = _room_for(list(parts.values()), attn.kind == "fp8"), 0
-        for name, x in parts.items():
-            self._qk_norm(name, x, attn.qk_norm(name, QUERY, rope), out, first)
-            first += x.shape[1]
-        return out
+        return self._qk_norms(attn, QUERY, rope, parts, {}, None)
 
     def keys_and_values(
         self, attn: BoundAttention, rope: Rope | None, **parts: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         """Likewise for K. 16-bit attention needs V in one piece, so K's kernel copies it along."""
-        values = [v for _, v in parts.values()]
-        out, first = _room_for(values, attn.kind == "fp8"), 0
-        whole = _room_for(values, False) if attn.kind == "bf16" and len(values) > 1 else None
-        for name, (k, v) in parts.items():
-            self._qk_norm(
-                name, k, attn.qk_norm(name, KEY, rope), out, first, None if whole is None else v, whole
-            )
-            first += k.shape[1]
-        return out, values if whole is None else [whole]
+        keys, values = (
+            {name: k for name, (k, _) in parts.items()},
+            {name: v for name, (_, v) in parts.items()},
+        )
+        if attn.kind != "bf16" or len(parts) == 1:
+            return self._qk_norms(attn, KEY, rope, keys, {}, None), list(values.values())
+        whole = _room_for(list(values.values()), False)
+        return self._qk_norms(attn, KEY, rope, keys, values, whole), [whole]
+
+    def _qk_norms(
+        self,
+        attn: BoundAttention,
+        role: int,
+        rope: Rope | None,
+        parts: Named,
+        values: Named,
+        whole: Tensor | None,
+    ) -> Tensor:
+        out: Any = _room_for(list(parts.values()), attn.kind == "fp8") if len(parts) > 1 else None
+        first = 0
+        for name, x in parts.items():
+            out = self._qk_norm(name, x, attn.qk_norm(name, role, rope), out, first, values.get(name), whole)
+            first += x.shape[1]
+        return out
 
     def attention(
         self, attn: BoundAttention, q: Tensor, k: Tensor, values: list[Tensor], *, to: BoundSite | None = None
@@ -99,17 +114,11 @@ class Run:
     def _finish(self, y: Tensor, epilogue: Epilogue, to: Store) -> Operand:
         return finish(y, epilogue, to)
 
-    def _qk_norm(
-        self,
-        name: str,
-        x: Tensor,
-        how: QKNorm,
-        out: Tensor,
-        first: int,
-        v: Tensor | None = None,
-        v_out: Tensor | None = None,
-    ) -> None:
+    def _qk_norm(self, name: str, x: Tensor, how: QKNorm, out: Any, first: int, v: Any, v_out: Any) -> Tensor:
+        """Writes `out` from token `first` on, or else a new tensor, and returns it."""
+        out = _room_for([x], how.scales is not None) if out is None else out
         qk_norm(x, how, out, first, v, v_out)
+        return out
 
 
 class Unfused(Run):
@@ -138,19 +147,14 @@ class Unfused(Run):
         to.into.values.narrow(2, to.column, y.shape[2]).copy_(y)
         return to.into
 
-    def _qk_norm(
-        self,
-        name: str,
-        x: Tensor,
-        how: QKNorm,
-        out: Tensor,
-        first: int,
-        v: Tensor | None = None,
-        v_out: Tensor | None = None,
-    ) -> None:
-        out.narrow(1, first, x.shape[1]).copy_(how.applied_to(x, first))
+    def _qk_norm(self, name: str, x: Tensor, how: QKNorm, out: Any, first: int, v: Any, v_out: Any) -> Tensor:
+        y = how.applied_to(x, first)
+        if out is None:
+            return y
+        out.narrow(1, first, x.shape[1]).copy_(y)
         if v is not None and v_out is not None:
             v_out.narrow(1, first, x.shape[1]).copy_(v)
+        return out
 
 
 def _room_for(parts: list[Tensor], as_bytes: bool) -> Tensor:

@@ -101,7 +101,7 @@ def _apply(model: nn.Module, options: Options) -> None:
     for module in model.modules():
         binding = binding_of(module)
         if isinstance(module, PackedLinear):
-            module.weights.hold_expansion(options.weights == "expanded")
+            module.hold_expansion(options.weights == "expanded")
             binding.precision = common
         elif isinstance(module, BoundBlock):
             binding.precision = precision_of(options, binding.block.mlp_gelu)

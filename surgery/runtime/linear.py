@@ -88,7 +88,7 @@ class _LinearBinding:
 class PackedLinear(torch_private.FollowsCasts, _Facade):
     """Holds the tensors that `descriptors.Layer` lists, and acts as `nn.Linear` does."""
 
-    settings = ("dtype", "reloads")
+    settings = ("dtype", "revision")
 
     def __init__(self, layer: Layer, dtype: torch.dtype, *, modulates: bool, exact: str = "") -> None:
         super().__init__(layer.in_features, layer.out_features)
@@ -96,7 +96,8 @@ class PackedLinear(torch_private.FollowsCasts, _Facade):
         tensors.update(unloaded_tensors(layer, dtype))
         self.weights = PackedWeights(layer, tensors, modulates=modulates, exact=exact)
         self.dtype, self._binding = dtype, _LinearBinding()
-        self.reloads = 0  # tells the guard of new values, of which inference mode keeps no count
+        # Tells the guard of an expansion that came or went, and of writes that inference mode does not count.
+        self.revision = 0
 
     def forward(self, input: Tensor, *, segment: int | None = None) -> Tensor:
         """`segment` asks for the columns of one of the linears that were merged."""
@@ -122,6 +123,11 @@ class PackedLinear(torch_private.FollowsCasts, _Facade):
 
     def placement(self) -> tuple[torch.dtype, torch.device]:
         return self.dtype, self.weights.tensors["codes"].device
+
+    def hold_expansion(self, wanted: bool) -> None:
+        before = self.sources()
+        self.weights.hold_expansion(wanted)
+        self.revision += self.sources() != before
 
     def sources(self) -> tuple[str, ...]:
         return self.weights.sources()
@@ -154,7 +160,7 @@ def _before_new_tensors(module: PackedLinear, state: dict[str, Any], prefix: str
 def _after_new_tensors(module: PackedLinear, _: Any) -> None:
     if module.weights.is_stale():
         module.weights.derive()
-        module.reloads += 1
+        module.revision += 1
 
 
 class MergedSlice(_Facade):

@@ -141,18 +141,10 @@ class _Noting(Unfused):
             self.notes.append(y.values)
         return y
 
-    def _qk_norm(
-        self,
-        name: str,
-        x: Tensor,
-        how: QKNorm,
-        out: Tensor,
-        first: int,
-        v: Tensor | None = None,
-        v_out: Tensor | None = None,
-    ) -> None:
-        super()._qk_norm(name, x, how, out, first, v, v_out)
+    def _qk_norm(self, name: str, x: Tensor, how: QKNorm, out: Any, first: int, *v: Any) -> Tensor:
+        out = super()._qk_norm(name, x, how, out, first, *v)
         self.notes.append(out.narrow(1, first, x.shape[1]))
+        return out
 
 
 class _Comparing(Run):
@@ -221,17 +213,8 @@ class _Comparing(Run):
         """`attn` may be a copy that was made for this call. It shares the table of norms."""
         self.attending = next(path for path, bound in self.attentions.items() if bound.norms is attn.norms)
 
-    def _qk_norm(
-        self,
-        name: str,
-        x: Tensor,
-        how: QKNorm,
-        out: Tensor,
-        first: int,
-        v: Tensor | None = None,
-        v_out: Tensor | None = None,
-    ) -> None:
-        super()._qk_norm(name, x, how, out, first, v, v_out)
+    def _qk_norm(self, name: str, x: Tensor, how: QKNorm, out: Any, first: int, *v: Any) -> Tensor:
+        out = super()._qk_norm(name, x, how, out, first, *v)
         site, written, noted = (
             f"{self.attending}.{name}",
             out.narrow(1, first, x.shape[1]),
@@ -244,6 +227,7 @@ class _Comparing(Run):
         else:
             self.compare(site, "dense", written, noted)
         written.copy_(noted)
+        return out
 
 
 def _packed(linear: Linear) -> Packed | None:

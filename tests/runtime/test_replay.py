@@ -271,3 +271,11 @@ def test_what_is_derived_from_a_weight_follows_it(export, device, write, tensor)
         theirs.data.copy_(ours[1])
     twin.blocks[1].attn1.to_qkv.weights.uniform = False
     assert torch.equal(found, run(twin, subject.inputs)) and not torch.equal(found, before)
+
+
+def test_blocks_are_recorded_again_once_their_expansions_are_dropped(export, device):
+    subject = Subject(export(WAN), device)
+    for weights in ("packed", "expanded", "packed", "expanded"):
+        surgery.configure(subject.model, weights=weights)
+        subject.check(2)
+        assert all(subject.recorded()), weights
