@@ -6,6 +6,7 @@ that was captured, and any change starts the captures afresh.
 
 import gc
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -17,12 +18,12 @@ from torch import Tensor, nn
 
 from surgery.engine.guard import Guard
 from surgery.errors import KernelError, OptionError
-from surgery.torch_private import tree_flatten, tree_map_only, tree_unflatten
+from surgery.torch_private import TorchDispatchMode, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 # Per model. The graphs share one memory pool, so each adds only its inputs and its output.
 MAX_GRAPHS = 8
 # A first run may fill a module's caches, and a LoRA's scale may take one more to settle on its last bit.
-_WARM_UPS = 4
+_WARM_UPS = 5
 
 
 class Host(Protocol):
@@ -37,8 +38,11 @@ class Host(Protocol):
     def setting(self) -> Hashable:
         """What a step depends on, besides its arguments and the modules."""
 
-    def settle(self) -> None:
-        """Called before a capture, in which nothing can wait for the GPU."""
+    def is_settled(self) -> bool:
+        """Whether another run would record nothing more. It waits for the GPU, as a capture cannot."""
+
+    def may_cache_tensors(self) -> bool:
+        """Whether the model's code may keep tensors where no guard sees them, as `lru_cache` does."""
 
 
 def can_capture(device: torch.device) -> bool:
@@ -51,6 +55,7 @@ class _Step:
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     output: Any
+    cached: list[Any]  # storages that it reads, and that nothing else need keep alive
 
 
 class StepGraphs:
@@ -140,7 +145,7 @@ class StepGraphs:
             torch.set_autocast_cache_enabled(False)
             torch.clear_autocast_cache()
             result = self._warm_up(host, run)
-            host.settle()
+            cached = _cached_storages(host.model, run) if host.may_cache_tensors() else []
             if gc.isenabled():  # collecting some other graph in the middle of a capture would break it
                 undo.callback(gc.enable)
                 gc.disable()
@@ -154,22 +159,39 @@ class StepGraphs:
                 raise KernelError(
                     f"The step could not be captured as a CUDA graph; load with cuda_graph=False. {error}"
                 ) from error
-        self.steps[key] = _Step(graph, [x for x in leaves if isinstance(x, Tensor)], output)
+        self.steps[key] = _Step(graph, [x for x in leaves if isinstance(x, Tensor)], output, cached)
         self._drop(len(self.steps) - MAX_GRAPHS)
         return tree_map_only(Tensor, torch.clone, result)
 
     def _warm_up(self, host: Host, run: Callable[[], Any]) -> Any:
-        """Runs until a step leaves the model as it found it. Blocks record in the second run."""
+        """Runs until a step leaves the model as it found it, and its blocks are recorded."""
         result = run()
-        self._watch(host)
-        for _ in range(_WARM_UPS - 1):
-            run()
-            if not self._watch(host):
+        for count in range(1, _WARM_UPS):
+            if not self._watch(host) and (host.is_settled() or count > 1):
                 return result
+            run()
         raise OptionError(
             "cuda_graph=True cannot work with a step that changes its modules' attributes each time: "
             "a replayed step runs no Python. Load with cuda_graph=False."
         )
+
+
+class _NotingStorages(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.read: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.read.update(x.untyped_storage() for x in tree_leaves((args, kwargs)) if type(x) is Tensor)
+        return func(*args, **kwargs or {})
+
+
+def _cached_storages(model: nn.Module, run: Callable[[], Any]) -> list[Any]:
+    """Those that a step reads and that outlive it, the model's own aside."""
+    with _NotingStorages() as noted:
+        run()
+    own = {id(x.untyped_storage()) for x in (*model.parameters(), *model.buffers())}
+    return [storage for storage in noted.read if id(storage) not in own]
 
 
 def _baked_in(value: Any) -> tuple:

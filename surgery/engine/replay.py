@@ -122,6 +122,10 @@ class Replayer:
         if len(alike) >= MAX_RECORDINGS:
             self._calls.pop(min(alike, key=alike.__getitem__), None)
 
+    def awaits_recording(self) -> bool:
+        """Whether some call has been seen once, and would be recorded the next time."""
+        return not all(call.tried for call in list(self._calls.values()))
+
     def settle(self) -> int:
         """Waits for the recordings on trial, and returns how many are trusted."""
         calls = list(self._calls.values())

@@ -115,6 +115,10 @@ class FusedBinding:
                 require_slices(module, path, slices)
         return stock_forward(module, args, kwargs)
 
+    def is_settled(self) -> bool:
+        self.recordings()
+        return self._kept is None or not self._kept.replayer.awaits_recording()
+
     def recordings(self) -> int:
         """How many are in use, once those on trial have been judged."""
         return 0 if self._kept is None else self._kept.replayer.settle()

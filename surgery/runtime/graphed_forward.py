@@ -88,11 +88,13 @@ class GraphedForward:
             torch_private.has_global_hooks(),
         )
 
-    def settle(self) -> None:
+    def is_settled(self) -> bool:
         """A recording has fewer kernels than the Python that it stands for."""
-        for module in self.model.modules():
-            if isinstance(module, BoundBlock):
-                binding_of(module).recordings()
+        bindings = [binding_of(module) for module in self.model.modules() if isinstance(module, BoundBlock)]
+        return all([binding.is_settled() for binding in bindings])
+
+    def may_cache_tensors(self) -> bool:
+        return loaded(self.model).plan.family is None
 
     def obstacle(self) -> str | None:
         """What needs Python to run in every step."""

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import functools
+import gc
 import inspect
 import pickle
+import weakref
 from unittest import mock
 
 import accelerate
@@ -27,6 +29,7 @@ from tests.runtime.models import (
     run,
     stock_twin,
 )
+from tests.support import generic
 from tests.support.recorded_graphs import recorded_graphs
 
 
@@ -386,3 +389,22 @@ def test_a_replay_that_is_pending_on_a_side_stream(export, then):
         torch.cuda.synchronize()
         assert not any(x.any() for x in fresh)
     assert torch.equal(found, expected)
+
+
+def test_a_tensor_that_stock_code_caches_outlives_the_cache(export, options):
+    """Some models keep their RoPE tables in an `lru_cache`, which a replay does not refresh."""
+    table = functools.cache(lambda device: torch.full((), 2.0, device=device))
+
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return x * table(x.device)
+
+    model = load(export("flux2"), **options, cuda_graph=True)
+    model.proj_out = torch.nn.Sequential(model.proj_out, Scaled())
+    call = generic.inputs("flux2", options["device"], torch.bfloat16)
+    expected = generic.outputs(model, call)
+    storage = weakref.ref(table(expected.device).untyped_storage())
+    assert any(kept is storage() for kept in captured(model)[0].cached)
+    table.cache_clear()
+    gc.collect()
+    assert storage() is not None and torch.equal(generic.outputs(model, call), expected)
