@@ -106,7 +106,7 @@ class Guard:
         for name in names:
             value = state[name]
             self._watch(state, name)
-            is_object = hasattr(value, "__dict__") and not isinstance(value, type | Tensor | dict)
+            is_object = hasattr(value, "__dict__") and not isinstance(value, type | Tensor | dict | nn.Module)
             if is_object and name[0] != "_" and name != "forward":
                 self._objects.append(value)
                 self._watch_dict(vars(value))

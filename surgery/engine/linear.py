@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -71,7 +72,8 @@ class Exact(Linear):
 
     def __call__(self, x: Operand, epilogue: Epilogue = PLAIN, to: Store = DENSE) -> Operand:
         bias = self.weights.tensors["bias"]
-        y = F.linear(x.values.float(), self.weights.decode(), None if bias is None else bias.float())
+        with torch.autocast(x.values.device.type, enabled=False):
+            y = F.linear(x.values.float(), self.weights.decode(), None if bias is None else bias.float())
         if self.segment is not None:
             y = y.split(self.widths, 2)[self.segment]
         return finish(y.to(x.values.dtype), epilogue, to)

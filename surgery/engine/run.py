@@ -157,6 +157,14 @@ class Unfused(Run):
         return out
 
 
+def broadcast(first: Tensor, second: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+    """Two streams, with as many samples as stock code gives them when it broadcasts all these tensors."""
+    batch = max([x.shape[0] for x in (first, second, *others)])
+    if first.shape[0] == batch and second.shape[0] == batch:
+        return first, second
+    return first.expand(batch, -1, -1), second.expand(batch, -1, -1)
+
+
 def _room_for(parts: list[Tensor], as_bytes: bool) -> Tensor:
     """For all `parts`, one after the other along tokens."""
     batch, _, width = parts[0].shape

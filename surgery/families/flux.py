@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from surgery import formats
 from surgery.engine.attention import Rope
-from surgery.engine.run import Run
+from surgery.engine.run import Run, broadcast
+from surgery.errors import OptionError
 from surgery.families import Block, Family, Parts
 from surgery.ops.records import Operand
 
@@ -30,7 +31,8 @@ def double_block(
     image_rotary_emb: Rope | None = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    x, c, rope, extra = hidden_states, encoder_hidden_states, image_rotary_emb, joint_attention_kwargs or {}
+    x, c = broadcast(hidden_states, encoder_hidden_states, temb)
+    rope, extra = image_rotary_emb, joint_attention_kwargs or {}
     rows = run.modulation(temb, b.modulation)
     h = run.norm(x, rows, to=b.attn_in)
     c_rows = run.modulation(temb, b.context_modulation)
@@ -81,11 +83,8 @@ def single_block(
     image_rotary_emb: Rope | None = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    x, rope, extra = (
-        joined(encoder_hidden_states, hidden_states),
-        image_rotary_emb,
-        joint_attention_kwargs or {},
-    )
+    x = joined(*broadcast(encoder_hidden_states, hidden_states, temb))
+    rope, extra = image_rotary_emb, joint_attention_kwargs or {}
     rows = run.modulation(temb, b.modulation)
     h = run.norm(x, rows, to=b.attn_in)
 
@@ -161,13 +160,22 @@ class FoldedBias(nn.Module):
     """An AdaLN whose linear's bias is `modulation_bits`, with the `1 +` of the scale rows folded in."""
 
     linear: Any
+    folded: nn.Module  # the linear that the bias was taken from
     silu: Any
     norm: Any
     modulation_bits: Tensor
 
     def drop_folded(self) -> tuple[int, ...]:
-        self.linear.bias = None
+        self.__dict__["folded"], self.linear.bias = self.linear, None  # not a second child
         return self.linear.out_features // self.linear.in_features, self.linear.in_features
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "linear" and self.folded not in value.modules():
+            raise OptionError(
+                "This AdaLN linear's bias is folded into `modulation_bits`, and would be added to that of "
+                "any linear put in its place. Wrap or hook the one that is there."
+            )
+        super().__setattr__(name, value)
 
     def modulated(self, x: Tensor, emb: Tensor | None) -> tuple[Tensor, ...]:
         """The stock result: the modulated norm, the gate, and in a double block the MLP's three rows."""

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from surgery import formats
 from surgery.engine.attention import Rope
-from surgery.engine.run import Run
+from surgery.engine.decoded import decoded
+from surgery.engine.run import Run, broadcast
 from surgery.errors import OptionError
 from surgery.families import Block, Family, Parts
 from surgery.ops.records import Modulation, Operand
@@ -21,13 +22,14 @@ TEXT_TOKENS = 512  # in image-to-video, whatever precedes them in the context is
 def block(
     b: Parts, run: Run, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Rope
 ) -> Tensor:
-    x, rows = hidden_states, b.attn1_in.modulation(temb)
+    x, context = broadcast(hidden_states, encoder_hidden_states, temb)
+    rows = b.attn1_in.modulation(temb)
 
     h = run.norm(x, rows, to=b.attn1_in)
     x = self_attention(b, run, h, rotary_emb, x, rows)
 
     h = run.norm(x, rows, to=b.attn2_in)
-    x = cross_attention(b, run, h, encoder_hidden_states, x, rows)
+    x = cross_attention(b, run, h, context, x, rows)
 
     h = run.norm(x, rows, to=b.ffn_in)
     h = run.activate(h, b.ffn_in, to=b.ffn_hidden)
@@ -82,7 +84,8 @@ def attention_module(
         if hasattr(b, "attn1") and context is None:
             return self_attention(b, run, h, rotary_emb, None, None)
         if hasattr(b, "attn2") and context is not None and rotary_emb is None:
-            return cross_attention(b, run, h, context, None, None)
+            x, context = broadcast(hidden_states, context)
+            return cross_attention(b, run, Operand(x), context, None, None)
     return NotImplemented
 
 
@@ -94,6 +97,10 @@ class ScaleShiftTable(nn.Module):
 
     @property
     def scale_shift_table(self) -> Tensor:
+        bits = self.modulation_bits
+        return decoded(self._unfolded, (1, *bits.shape), torch.float32, bits.device)
+
+    def _unfolded(self) -> Tensor:
         """The stock table, without the `1 +` that is folded into its two scale rows."""
         table = formats.from_bits(self.modulation_bits).clone()
         table[1::3] -= 1

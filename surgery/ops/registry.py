@@ -38,8 +38,13 @@ class Op:
     ) -> None:
         self._launch, self._signature = launch, Signature(reference)
         self.prepared: dict[tuple, PreparedLaunch] = {}
+
+        def exactly(*arguments: Any) -> None:
+            with torch.autocast("cpu", enabled=False):  # which would round a reference's FP32 sums to 16 bits
+                reference(*arguments)
+
         _LIBRARY.define(f"{name}({self._signature.schema(writes)}) -> ()")
-        _LIBRARY.impl(name, lambda *flat: reference(*self._signature.rebuild(flat)), "CPU")
+        _LIBRARY.impl(name, lambda *flat: exactly(*self._signature.rebuild(flat)), "CPU")
         _LIBRARY.impl(name, lambda *flat: self.launch(*self._signature.rebuild(flat)), "CUDA")
         torch.library.register_fake(f"surgery::{name}", lambda *flat: None, lib=_LIBRARY)
         self._op = getattr(torch.ops.surgery, name).default

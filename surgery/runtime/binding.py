@@ -180,12 +180,7 @@ def _dispatch(
     backend: Any, q: Tensor, k: Tensor, v: Tensor, head_dim: int, mask: Any, exchange: Any
 ) -> Tensor:
     """diffusers' 16-bit attention, on whichever back end is in force."""
-    batch, tokens, width = q.shape
-    heads, parallel = (
-        (batch, -1, width // head_dim, head_dim),
-        None if exchange is None else exchange.parallel,
-    )
-    out = dispatch_attention_fn(
-        q.view(heads), k.view(heads), v.view(heads), attn_mask=mask, backend=backend, parallel_config=parallel
-    )
-    return out.reshape(batch, tokens, width).to(q.dtype)
+    q, k, v = (x.view(*x.shape[:2], -1, head_dim) for x in (q, k, v))
+    parallel = None if exchange is None else exchange.parallel
+    out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend, parallel_config=parallel)
+    return out.flatten(2).to(q.dtype)

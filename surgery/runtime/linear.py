@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from surgery import torch_private
 from surgery.checkpoint.descriptors import Layer
 from surgery.engine import linear
+from surgery.engine.decoded import DecodedTensor, decoded, refuse_merging
 from surgery.engine.gradients import without_gradients
 from surgery.engine.guard import KnowsItsState
 from surgery.engine.precision import Precision
 from surgery.engine.weights import PackedWeights, unloaded_tensors
+from surgery.errors import OptionError
 from surgery.ops.records import Operand
-from surgery.runtime.weight import DecodedWeight, refuse_merging
+from surgery.runtime.hooks import is_watched
 
 
 class _Facade(KnowsItsState, nn.Linear):
@@ -32,32 +34,35 @@ class _Facade(KnowsItsState, nn.Linear):
 
     @property
     def weight(self) -> Tensor:
-        if torch.compiler.is_compiling():  # the compiler drops the decoding if nothing reads the values
-            return self.decode().to(self.placement()[0])
-        return DecodedWeight(self.decode, (self.out_features, self.in_features), *self.placement())
+        return decoded(self.decode, (self.out_features, self.in_features), *self.placement())
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
-        if not isinstance(value, DecodedWeight):  # PEFT hands a layer its own weight back on unloading
+        if (
+            getattr(value, "decode", None) != self.decode
+        ):  # PEFT hands a layer its own weight back on unloading
             refuse_merging()
 
     def finish_loading(self) -> None:
-        self.register_state_dict_post_hook(_add_placeholder)
-        self.register_load_state_dict_pre_hook(_drop_placeholder)
+        self.register_state_dict_post_hook(_add_weight)
+        self.register_load_state_dict_pre_hook(_drop_weight)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
 
-def _add_placeholder(module: _Facade, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """LoRA loaders look up every target's weight. It is on the CPU, or offloading would expand it."""
-    nan = torch.full((), torch.nan, dtype=module.placement()[0], device="cpu")
-    state[prefix + "weight"] = nan.expand(module.out_features, module.in_features)
+def _add_weight(module: _Facade, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """LoRA loaders look up every target's weight. It is on the CPU, or offloading would decode it."""
+    shape = module.out_features, module.in_features
+    state[prefix + "weight"] = DecodedTensor(module.decode, shape, module.placement()[0], "cpu")
 
 
-def _drop_placeholder(module: _Facade, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _drop_weight(module: _Facade, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """The codes are what is loaded. Version 0.1 put NaNs in the weight's place."""
     weight = state.pop(prefix + "weight", None)
-    if weight is not None and not weight.is_meta and not weight[0, 0].isnan():
+    if weight is None or isinstance(weight, DecodedTensor) or weight.is_meta or weight.isnan().all():
+        return
+    if not torch.equal(weight, module.decode().to(module.placement()[0]).to(weight)):
         refuse_merging()
 
 
@@ -163,6 +168,13 @@ def _after_new_tensors(module: PackedLinear, _: Any) -> None:
         module.revision += 1
 
 
+class _PartOfBias(Tensor):
+    """A view on which `.data = ...` writes to the merged layer, and does not just repoint the view."""
+
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
+    data: Any = property(Tensor.detach, lambda self, value: self.copy_(value.detach()))
+
+
 class MergedSlice(_Facade):
     """Stands where `to_q`, `to_k` or `to_v` stood, so that LoRAs and foreign processors find it."""
 
@@ -174,16 +186,27 @@ class MergedSlice(_Facade):
         self.index = index
 
     def forward(self, input: Tensor) -> Tensor:
+        if is_watched(self.merged):  # whoever watches it expects all its columns
+            return self.merged(input).split(self.merged.weights.widths, -1)[self.index].contiguous()
         return self.merged(input, segment=self.index)
 
     @property
     def bias(self) -> Any:
         bias = self.merged.bias
-        return None if bias is None else bias.detach().split(self.merged.weights.widths)[self.index]
+        part = None if bias is None else bias.detach().split(self.merged.weights.widths)[self.index]
+        return part if part is None or torch.compiler.is_compiling() else part.as_subclass(_PartOfBias)
 
     @bias.setter
     def bias(self, value: Any) -> None:
-        """PEFT hands a layer its own bias back on unloading."""
+        if (value is None) != (self.bias is None):
+            raise OptionError("A linear that was merged with others cannot gain or lose a bias.")
+        if value is not None and value.data_ptr() != self.bias.data_ptr():  # PEFT hands a layer its own back
+            self.bias.data = value
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name != "bias":
+            return super().register_parameter(name, param)
+        return type(self).bias.fset(self, param)  # type: ignore[attr-defined]
 
     def decode(self) -> Tensor:
         return self.merged.decode().split(self.merged.weights.widths)[self.index]

@@ -9,19 +9,20 @@ from torch import nn
 
 from surgery import families
 from surgery.checkpoint.descriptors import Layer, Plan, Site
+from surgery.engine.decoded import refuse_merging
 from surgery.engine.sites import unsupported
 from surgery.engine.weights import unloaded
 from surgery.errors import CheckpointError
 from surgery.options import Options
 from surgery.runtime.adopt import Bound, BoundBlock, adopt
 from surgery.runtime.diffusers_private import KeepsMergedLayers
+from surgery.runtime.from_pipe import keep_dtypes
 from surgery.runtime.fused import FusedBinding
 from surgery.runtime.generic_attention import GenericAttention, is_attention
 from surgery.runtime.layout import find, layout_of
 from surgery.runtime.linear import MergedSlice, PackedLinear
 from surgery.runtime.loaded import Loaded
 from surgery.runtime.offload import LeavesToPinnedMemory
-from surgery.runtime.weight import refuse_merging
 
 
 def swap_modules(model: Any, plan: Plan, options: Options, kept_in_fp32: Sequence[str]) -> None:
@@ -57,6 +58,7 @@ def swap_modules(model: Any, plan: Plan, options: Options, kept_in_fp32: Sequenc
         ):
             adopt(child, LeavesToPinnedMemory)
     model._surgery = Loaded(plan, options, block_classes)
+    keep_dtypes()
     model.fuse_lora = refuse_merging  # before PEFT rescales or merges any layer
 
 

@@ -1,10 +1,13 @@
 """A launch that an op has kept must pass the driver the very bytes that a new one would."""
 
+import ctypes
+
 import pytest
 import torch
 
 from surgery.cuda import driver
 from surgery.cuda.launch import Function
+from surgery.cuda.nvrtc import Kernel
 from surgery.errors import KernelError
 from surgery.ops import activation, attention, gemm, norm, qk
 from surgery.ops.attention.problem import Problem
@@ -22,11 +25,18 @@ BF16 = torch.bfloat16
 @pytest.fixture
 def launch(stand_in, monkeypatch):
     """Returns the parameters of the op's last kernel, and whether the launch was a kept one."""
-    started, start = [], Function.start
+    started, load = [], Function.__init__
 
-    def noted(function, config, arguments):
-        started.append(bytes(arguments.bytes))
-        start(function, config, arguments)
+    def noting(function, binary, device):
+        size = ctypes.sizeof(binary.parameters)
+        load(function, binary._replace(name=f"{binary.name} of {size} bytes"), device)
+        stand_in.kernels[function.binary.name] = lambda address: started.append(
+            ctypes.string_at(address, size)
+        )
+
+    def on(kernel, device, real=Kernel.on):
+        monkeypatch.setattr(kernel, "_loaded", loaded.setdefault(kernel, {}))
+        return real(kernel, device)
 
     def launch(module, *arguments, anew=False):
         op, checks = module._op, []
@@ -38,7 +48,9 @@ def launch(stand_in, monkeypatch):
         return started[-1], not checks
 
     interpreter.bind_on_the_cpu(monkeypatch, 90, 132)
-    monkeypatch.setattr(Function, "start", noted)
+    loaded = {}
+    monkeypatch.setattr(Function, "__init__", noting)
+    monkeypatch.setattr(Kernel, "on", on)
     monkeypatch.setattr(attention, "backend", lambda *_: "hopper")
     for module in (activation, attention, gemm, norm, qk):
         monkeypatch.setattr(module._op, "prepared", {})

@@ -34,7 +34,7 @@ inputs = {key.split(".")[-1]: x.float() for key, x in expected.items() if "trans
 with torch.no_grad():
     ours = model(**inputs).sample.flatten()
 assert torch.cosine_similarity(ours, expected["transformer.output.readback_fp32"].flatten(), 0) >= 0.9999
-assert next(activation.variants()).compile("sm_90a").cubin
+assert next(activation.variants()).compile(90).cubin
 """
 
 
