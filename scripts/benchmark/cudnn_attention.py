@@ -85,7 +85,8 @@ def _on_cpu(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return _quantized(F.scaled_dot_product_attention(*heads).transpose(1, 2))
 
 
-@torch.library.custom_op("benchmark::fp8_attention", mutates_args=())
+# Named after the module, which the script and the tests import under different names.
+@torch.library.custom_op(f"{__name__.replace('.', '_')}::fp8_attention", mutates_args=())
 def fp8_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """E4M3 `[B, S, H, D]` in and out, all with the scale `SCALE`."""
     global calls

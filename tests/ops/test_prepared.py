@@ -72,7 +72,7 @@ def cases():
         norm: (x, norm.Norm("rms_norm", 1e-6, normal(256).float(), None, rows, 3, 4), nvfp4),
         qk: (x, qk.QKNorm(normal(128), 1e-6, 128, table, table, scales, 1), codes, 3, x, normal(2, 12, 256)),
         attention: (Problem(x, x, x, 128, key_lengths=lengths), nvfp4),
-        gemm: (*product, low_rank, added_to(x, rows, 2), dense, BF16, "fixed"),
+        gemm: (*product, low_rank, added_to(x, rows, 2), dense, BF16, "hopper", False),
     }
 
 
