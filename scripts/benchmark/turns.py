@@ -4,10 +4,12 @@ A scheduler reads each step's result before the next step starts. So the host ca
 what it does before a step's first launch counts.
 """
 
+import contextlib
 import math
+import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,13 +34,25 @@ def time_steps(call: Callable[[], Any], count: int, device: torch.device) -> tup
     """`count` steps with a synchronization after each, and the last one's output."""
     samples = []
     synchronize(device)
-    for _ in range(count):
-        start = time.perf_counter()
-        output = call()
-        returned = time.perf_counter()
-        synchronize(device)
-        samples.append((returned - start, time.perf_counter() - start))
+    with _on_one_core() if device.type == "cuda" else contextlib.nullcontext():
+        for _ in range(count):
+            start = time.perf_counter()
+            output = call()
+            returned = time.perf_counter()
+            synchronize(device)
+            samples.append((returned - start, time.perf_counter() - start))
     return samples, output
+
+
+@contextlib.contextmanager
+def _on_one_core() -> Iterator[None]:
+    """The same core in every process. On a shared host, one core can be twice as slow as another."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def heat(device: torch.device) -> None:
