@@ -1,12 +1,19 @@
 """The options of a loaded transformer, their environment names, and their checks."""
 
 import dataclasses
+import difflib
+import functools
+import inspect
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from surgery.errors import OptionError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 CHOICES = {
     "activations": ("auto", "nvfp4", "fp8", "bf16"),
     "attention": ("bf16", "fp8", "int8"),
@@ -58,6 +65,44 @@ class Options:
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
 
 
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A question that names the nearest of `known`, or nothing if none is near."""
+    return "".join(
+        f" Did you mean {near!r}?" for near in difflib.get_close_matches(name.lower(), list(known), 1)
+    )
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    names = list(dict.fromkeys(known))
+    for name in given:
+        if name not in names:
+            raise OptionError(
+                f"There is no option {name!r}.{suggestion(name, names)} The options are {', '.join(names)}."
+            )
+
+
+def keywords(function: Callable[..., Any]) -> list[str]:
+    """The arguments that `function` declares and that can be given by name."""
+    parameters = inspect.signature(function).parameters.values()
+    return [
+        p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name != "self"
+    ]
+
+
+def also_takes(*names: str) -> Callable[[Function], Function]:
+    """For a function with `**options`: refuses a keyword that is neither its own nor among `names`."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            refuse_unknown(kwargs, (*keywords(function), *names))
+            return function(*args, **kwargs)
+
+        return cast(Function, checked)
+
+    return decorate
+
+
 def _read(names: tuple[str, ...], choices: tuple[str, ...]) -> str | None:
     for name in names:
         if value := os.environ.get(name, "").strip():
@@ -72,8 +117,7 @@ def _choose(name: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def _check(name: str, value: Any) -> Any:
-    if name not in NAMES:
-        raise OptionError(f"There is no option {name!r}. The options are {', '.join(NAMES)}.")
+    refuse_unknown([name], NAMES)
     if name in CHOICES:
         return _choose(name, str(value) if type(value) is int else value, CHOICES[name])
     if name == "attention_min_tokens":

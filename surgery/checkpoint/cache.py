@@ -1,8 +1,8 @@
 """Converts a source once, into the user's cache, so that it can be loaded as it is."""
 
 import os
-import shutil
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 from surgery import resources
@@ -11,8 +11,8 @@ from surgery.checkpoint.descriptors import FORMAT_VERSION
 from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.folders import open_checkpoint
 from surgery.checkpoint.files.hub import Resolved
-from surgery.checkpoint.files.manifest import read_manifest
-from surgery.checkpoint.files.staging import DestinationError, locked
+from surgery.checkpoint.files.manifest import list_files
+from surgery.checkpoint.files.staging import DestinationError, locked, remove
 from surgery.checkpoint.files.write import SHARD_BYTES
 from surgery.checkpoint.findings import Findings, describe, printable
 from surgery.checkpoint.source.reading import Overrides
@@ -32,11 +32,11 @@ def ensure_converted(
 ) -> Path:
     """The re-packed form of `local_path`: that folder itself, or a conversion of it in the cache.
 
-    A changed source is converted again and replaces its older conversion. Processes that ask at
+    A changed source, or one whose conversion was changed, is converted again. Processes that ask at
     the same time wait for one conversion. The source's warnings are issued on every call.
     """
-    path, findings = Path(local_path), Findings()
-    config = None if config is None else Path(config)
+    path, findings = resources.user_path(local_path), Findings()
+    config = None if config is None else resources.user_path(config)
     checkpoint = open_checkpoint(path, config, findings)
     findings.raise_faults()
     if checkpoint.repacked:
@@ -54,19 +54,39 @@ def ensure_converted(
     out = home / hashing.of_json(state)
     try:
         if not _is_whole(out):
-            home.mkdir(parents=True, exist_ok=True)
+            home.parent.mkdir(parents=True, exist_ok=True)
             with locked(home.with_suffix(".lock"), wait=True):
                 if not _is_whole(out):
-                    shutil.rmtree(home)
+                    remove(home)
                     job.write(out, force=False, shard_bytes=SHARD_BYTES, progress=progress, link=True)
+                    _receipt(out).touch()
     except OSError as error:
         message = f"Cannot write the cache {home}: {error.strerror}. Set SURGERY_CACHE to another folder."
         raise DestinationError(message) from error
+    with suppress(OSError):  # a read-only cache serves too
+        os.utime(home)  # `prune` keeps what was used last
     if lines := describe(finding for finding in job.findings if finding.severity == "warning"):
         warnings.warn("\n".join([f"{printable(path)} runs, but:", *lines]), stacklevel=2)
     return out
 
 
+def discard(folder: Path) -> bool:
+    """If `folder` is a conversion in the cache, has it made again on the next request, and says so."""
+    if folder.parent.parent != resources.cache_folder("converted"):
+        return False
+    for receipt in folder.parent.glob("*.whole"):
+        receipt.unlink(missing_ok=True)
+    return True
+
+
+def _receipt(out: Path) -> Path:
+    """An empty file beside a conversion, named after the sizes and times that its files have now."""
+    stats = [(name, (out / name).stat()) for name in list_files(out)]
+    state = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    return out.with_name(f"{hashing.of_json([out.name, state])}.whole")
+
+
 def _is_whole(out: Path) -> bool:
-    manifest = read_manifest(out)
-    return manifest is not None and all((out / name).exists() for name in manifest.files)
+    with suppress(OSError):
+        return _receipt(out).exists()
+    return False

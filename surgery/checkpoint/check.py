@@ -21,8 +21,10 @@ from surgery.checkpoint.report import Report, Summary, measure
 from surgery.checkpoint.source.layout import Layout
 from surgery.checkpoint.source.reading import Overrides, read_source
 from surgery.errors import CheckpointError
+from surgery.options import HUB_OPTIONS, also_takes
 
 
+@also_takes(*HUB_OPTIONS)
 def check(
     src: str | os.PathLike[str],
     *,

@@ -25,8 +25,11 @@ from surgery.checkpoint.report import Report, Summary, measure
 from surgery.checkpoint.source.reading import Overrides, read_source
 from surgery.checkpoint.source.transformer import Source
 from surgery.errors import OptionError
+from surgery.options import HUB_OPTIONS, also_takes
+from surgery.resources import user_path
 
 
+@also_takes(*HUB_OPTIONS)
 def convert(
     src: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -58,10 +61,11 @@ def convert(
     if not os.fspath(out):
         raise OptionError("The output is empty. Name a new folder.")
     overrides = Overrides.parse(recipe, nibbles, scales, repair)
-    check_destination(Path(out), [Path(src)] if os.path.exists(src) else [], force)  # before any download
+    local = [user_path(src)] if os.fspath(src) and os.path.exists(user_path(src)) else []
+    check_destination(user_path(out), local, force)  # before any download
     location = resolve(src, **hub)
     job = prepare(location, None if config is None else Path(config), overrides)
-    return job.write(Path(out), force=force, shard_bytes=shard_bytes, progress=progress)
+    return job.write(user_path(out), force=force, shard_bytes=shard_bytes, progress=progress)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,32 @@
 """The command line's grammar. Each option is named after the parameter that receives it."""
 
 import argparse
-from pathlib import Path
+import math
+import re
+from typing import Any
 
 from surgery import __version__
-from surgery.options import CHOICES, Options
+from surgery.options import CHOICES, Options, suggestion
+from surgery.resources import user_path
 
 SOURCE = "a pipeline folder, a transformer or ControlNet folder, a single file, or a Hub id"
 EPILOG = "Exit status: 0 fine (warnings allowed), 1 the checkpoint or the run is at fault, 2 wrong usage."
 
 
+class _Parser(argparse.ArgumentParser):
+    """Names the nearest option when a command is given one that it does not have."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        options, unknown = super().parse_known_args(args, namespace)
+        known = re.findall(r"--\w[\w-]*", self.format_help())
+        for word in unknown:
+            if word.startswith("-") and (hint := suggestion(word.partition("=")[0], known)):
+                self.error(f"unrecognized arguments: {word.partition('=')[0]}.{hint}")
+        return options, unknown
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="surgery",
         description="Check, re-pack and run quantized diffusion transformers.",
         epilog=EPILOG,
@@ -26,6 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("verify", "compare the kernels with plain PyTorch on this machine", _verify),
         ("doctor", "show this GPU's modes, and test or compile the kernels", _doctor),
         ("quantize", "calibrate a BF16 pipeline with ModelOpt, then convert it", _quantize),
+        ("prune", "empty or shrink the caches of conversions, kernels and timings", _prune),
     ):
         description = f"{summary[0].upper()}{summary[1:]}."
         declare(
@@ -40,6 +56,12 @@ def _positive(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"expected a positive integer, found {text!r}")
     return int(text)
+
+
+def _gigabytes(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or math.isinf(float(text)):
+        raise argparse.ArgumentTypeError(f"expected a number of gigabytes, found {text!r}")
+    return float(text)
 
 
 def _json(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +94,7 @@ def _hub(parser: argparse.ArgumentParser, subfolder: bool = True) -> None:
     )
     if subfolder:
         add("--subfolder", metavar="NAME", help="a folder inside SRC, such as transformer_2")
-        add("--cache-dir", type=Path, metavar="DIR", help="default: huggingface-hub's cache")
+        add("--cache-dir", type=user_path, metavar="DIR", help="default: huggingface-hub's cache")
 
 
 def _reading(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +102,7 @@ def _reading(parser: argparse.ArgumentParser) -> None:
     _json(parser)
     parser.add_argument("--quiet", "-q", dest="progress", action="store_false", help="show no progress bar")
     add = parser.add_argument_group("reading a source").add_argument
-    add("--config", type=Path, metavar="FILE", help="the transformer's diffusers config.json")
+    add("--config", type=user_path, metavar="FILE", help="the transformer's diffusers config.json")
     add(
         "--nibbles", choices=("low", "high"), help="the nibble that holds the even column (default: detected)"
     )
@@ -112,12 +134,12 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=_positive, metavar="N", help="tokens of the random input (default: 256)")
     add(
         "--inputs",
-        type=Path,
+        type=user_path,
         metavar="FILE",
         help="a safetensors file with the arguments of one forward call",
     )
     add("--reference", metavar="BF16_MODEL", help="rank the layers by the error that they add to this model")
-    add("--plot", type=Path, metavar="FILE.png", help="draw that ranking")
+    add("--plot", type=user_path, metavar="FILE.png", help="draw that ranking")
     add("--top", type=_positive, default=20, metavar="N", help="rows of the ranking (default: 20)")
 
 
@@ -126,11 +148,16 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", nargs="+", action="extend", default=[], help=help_text)
 
 
+def _prune(parser: argparse.ArgumentParser) -> None:
+    help_text = "keep the most recent entries, up to this size (default: none)"
+    parser.add_argument("--keep-gb", type=_gigabytes, default=0, metavar="GB", help=help_text)
+
+
 def _quantize(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("src", metavar="SRC", help="a BF16 pipeline: a folder or a Hub id")
     _output(parser)
-    add("--prompts", type=Path, required=True, metavar="FILE", help="calibration prompts, one a line")
+    add("--prompts", type=user_path, required=True, metavar="FILE", help="calibration prompts, one a line")
     add("--ignore", action="append", default=[], metavar="PATTERN", help="spare more layers: 'blocks.5.*'")
     add("--keep-export", action="store_true", help="keep ModelOpt's own export at OUT.modelopt")
     _recipe(parser)
@@ -139,8 +166,8 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", type=_positive, metavar="N")
     add("--guidance", type=float, metavar="SCALE")
     add("--negative-prompt", metavar="TEXT")
-    add("--image", type=Path, metavar="FILE", help="the first frame, or the picture to edit")
-    add("--control-image", type=Path, metavar="FILE", help="the condition, for a ControlNet pipeline")
+    add("--image", type=user_path, metavar="FILE", help="the first frame, or the picture to edit")
+    add("--control-image", type=user_path, metavar="FILE", help="the condition, for a ControlNet pipeline")
     add("--seed", type=int, default=0)
     add("--device", help="default: the GPU if there is one")
     add("--offload", action="store_true", help="keep idle components on the CPU")

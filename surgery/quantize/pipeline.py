@@ -1,6 +1,7 @@
 """`quantize_pipeline`: choose the layers, calibrate, export, convert."""
 
 import dataclasses
+import inspect
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -15,9 +16,11 @@ from surgery.checkpoint.findings import Finding
 from surgery.checkpoint.report import Report
 from surgery.checkpoint.source.reading import Overrides
 from surgery.errors import OptionError, SurgeryError
+from surgery.options import keywords, refuse_unknown
 from surgery.quantize.calibration import calibrate, require_modelopt
 from surgery.quantize.export import export, export_bytes, workspace
 from surgery.quantize.layers import choose_layers
+from surgery.resources import user_path
 
 
 def quantize_pipeline(
@@ -49,6 +52,9 @@ def quantize_pipeline(
     if isinstance(prompts, str | Mapping) or isinstance(ignore, str) or not prompts:
         raise OptionError("`prompts` must be a list with at least one entry, and `ignore` a list.")
     calls = [arguments | ({"prompt": call} if isinstance(call, str) else dict(call)) for call in prompts]
+    if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(pipe.__call__).parameters.values()):
+        own = keywords(quantize_pipeline)
+        refuse_unknown((name for call in calls for name in call), (*own, *keywords(pipe.__call__)))
     layers = choose_layers(pipe, recipe, ignore)
     source = Path(pipe.name_or_path) if pipe.name_or_path and os.path.isdir(pipe.name_or_path) else None
     target = check_output(out, source, keep_export, force)
@@ -63,7 +69,7 @@ def quantize_pipeline(
             # The licence and the revision to record are those of the unquantized model.
             location = dataclasses.replace(hub.resolve(source or folder), path=folder)
             job = prepare(location, None, Overrides.parse(recipe, None, None, False))
-            report = job.write(Path(out), force=force, shard_bytes=SHARD_BYTES, progress=True)
+            report = job.write(user_path(out), force=force, shard_bytes=SHARD_BYTES, progress=True)
         except SurgeryError as error:
             if not keep_export:  # calibration can take hours
                 kept = folder.rename(tempfile.mkdtemp(prefix=f"{kept.name}-", dir=kept.parent))
@@ -83,8 +89,8 @@ def _export_path(out: Path) -> Path:
 def check_output(out: str | os.PathLike[str], source: Path | None, keep_export: bool, force: bool) -> Path:
     if not os.fspath(out):
         raise OptionError("The output is empty. Name a new folder.")
-    check_destination(Path(out), [source] if source else [], force)
-    target = Path(os.path.realpath(out))
+    check_destination(user_path(out), [source] if source else [], force)
+    target = Path(os.path.realpath(user_path(out)))
     if keep_export and os.path.lexists(_export_path(target)):
         raise DestinationError(
             f"{_export_path(target)} exists, and an export is never replaced. Move it away."

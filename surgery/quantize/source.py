@@ -16,10 +16,13 @@ from surgery.checkpoint.model.from_class import find_class
 from surgery.checkpoint.report import Report
 from surgery.errors import CheckpointError, SurgeryError
 from surgery.families import component_dtypes
+from surgery.options import HUB_OPTIONS, also_takes
 from surgery.quantize.calibration import require_modelopt
 from surgery.quantize.pipeline import check_output, quantize_pipeline
+from surgery.resources import user_path
 
 
+@also_takes(*HUB_OPTIONS)
 def quantize_source(
     src: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -44,9 +47,9 @@ def quantize_source(
 ) -> Report:
     """`quantize_pipeline` for a folder or Hub id and a file of prompts. The pipeline runs in BF16."""
     require_modelopt()
-    lines = read_prompts(prompts)
+    lines = read_prompts(user_path(prompts))
     place = choose_device(device)
-    check_output(out, Path(src) if os.path.exists(src) else None, keep_export, force)
+    check_output(out, user_path(src) if os.path.exists(user_path(src)) else None, keep_export, force)
     checkpoint = _open_unquantized(hub.resolve(src, **download).path)
     pipeline_class = _pipeline_class(checkpoint)
     arguments = call_arguments(

@@ -1,6 +1,9 @@
 """Finds a checkpoint, converts it if need be, and lets diffusers load it."""
 
 import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,25 +11,34 @@ import diffusers
 import torch
 
 from surgery import families
-from surgery.checkpoint.cache import ensure_converted
+from surgery.checkpoint.cache import discard, ensure_converted
 from surgery.checkpoint.descriptors import QUANT_METHOD
 from surgery.checkpoint.files import hub
 from surgery.checkpoint.files.components import TRANSFORMERS, convertible_components
 from surgery.checkpoint.files.documents import read_json
 from surgery.checkpoint.files.folders import CONFIG, INDEX
-from surgery.checkpoint.format.config import read_plan
+from surgery.checkpoint.files.tensors import read_folder
+from surgery.checkpoint.findings import UnsoundCheckpoint, printable
+from surgery.checkpoint.format.integrity import Verification
 from surgery.engine.precision import resolve
-from surgery.errors import CheckpointError, OptionError
-from surgery.options import NAMES, Options
+from surgery.errors import CheckpointError, OptionError, SurgeryError
+from surgery.options import HUB_OPTIONS, NAMES, Options, also_takes, keywords, refuse_unknown
 from surgery.runtime import quantizer
 from surgery.runtime.configure import check_options
 
 Source = str | os.PathLike[str]
 
-_HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only")
 _SOURCE_ARGUMENTS = ("config", "nibbles", "scales")
+# What `DiffusionPipeline.from_pretrained` takes beside a pipeline's own arguments. It declares none of them.
+_PIPELINE_ARGUMENTS = (
+    *("torch_dtype", "device_map", "max_memory", "offload_folder", "offload_state_dict", "low_cpu_mem_usage"),
+    *("variant", "use_safetensors", "use_onnx", "use_flashpack", "disable_mmap", "quantization_config"),
+    *("force_download", "proxies", "custom_pipeline", "custom_revision", "trust_remote_code"),
+    *("load_connected_pipeline", "provider", "provider_options", "sess_options"),
+)
 
 
+@also_takes(*NAMES, *HUB_OPTIONS, *_SOURCE_ARGUMENTS)
 def load_transformer(
     source: Source,
     subfolder: str | None = None,
@@ -54,15 +66,14 @@ def load_transformer(
         OptionError: A bad value, or a mode that this device or checkpoint cannot serve.
         CheckpointError: The checkpoint cannot be read, or is not sound.
     """
-    fetching, reading = _take(options, _HUB_ARGUMENTS), _take(options, _SOURCE_ARGUMENTS)
+    fetching, reading = _take(options, HUB_OPTIONS), _take(options, _SOURCE_ARGUMENTS)
     chosen = Options.at_load(**options)
     target = _check_device(device, dtype, chosen)
     found = hub.resolve(
         source, subfolder=subfolder, transformers_only=True, without=TRANSFORMERS[1:], **fetching
     )
     path = found.path / _denoiser(found.path / INDEX) if (found.path / INDEX).is_file() else found.path
-    folder = ensure_converted(path, repo_id=found.repo_id, revision=found.revision, **reading)
-    return _load(folder, target, dtype, chosen)
+    return _from_converted(path, found, reading, lambda folder: _load(folder, target, dtype, chosen))
 
 
 def load_pipeline(
@@ -78,7 +89,7 @@ def load_pipeline(
     the pipeline's `from_pretrained`. A VAE whose authors advise FP32 is loaded in that.
     """
     dtype = options.pop("torch_dtype", dtype)
-    fetching = _take(options, (*_HUB_ARGUMENTS, "subfolder"))
+    fetching, reading = _take(options, HUB_OPTIONS), _take(options, _SOURCE_ARGUMENTS)
     chosen = Options.at_load(**_take(options, NAMES))
     target = _check_device(device, dtype, chosen)
     found = hub.resolve(source, **fetching)
@@ -87,22 +98,67 @@ def load_pipeline(
             f"{os.fspath(source)!r} is not a pipeline: it has no {INDEX}. Open it with load_transformer, "
             "and pass the result to a pipeline's from_pretrained as transformer=."
         )
-    folder = ensure_converted(found.path, repo_id=found.repo_id, revision=found.revision)
+    if kind := _pipeline_class(read_json(found.path / INDEX)):
+        ours = (*keywords(load_pipeline), *NAMES, *HUB_OPTIONS, *_SOURCE_ARGUMENTS)
+        refuse_unknown(options, (*ours, *keywords(kind.__init__), *_PIPELINE_ARGUMENTS))
+    pipeline = _from_converted(
+        found.path, found, reading, lambda folder: _assemble(folder, target, dtype, chosen, dict(options))
+    )
+    return pipeline if target.type == "cpu" or options.get("device_map") else pipeline.to(target)
 
-    index = read_json(folder / INDEX)
+
+def _from_converted(
+    path: Path, found: hub.Resolved, reading: dict[str, Any], load: Callable[[Path], Any]
+) -> Any:
+    """`load(folder)` for the re-packed form of `path`. A damaged cache entry is converted again, once."""
+
+    def converted() -> Path:
+        with _as_checkpoint_error(path):
+            return ensure_converted(path, repo_id=found.repo_id, revision=found.revision, **reading)
+
+    folder = converted()
+    try:
+        return load(folder)
+    except UnsoundCheckpoint as error:
+        if path in (folder, folder / path.name) or not discard(folder):
+            raise
+        warnings.warn(f"The cached conversion is damaged, and is made again.\n{error}", stacklevel=2)
+    return load(converted())
+
+
+@contextmanager
+def _as_checkpoint_error(path: Path) -> Iterator[None]:
+    """diffusers, transformers and safetensors meet a bad file with errors of any class."""
+    try:
+        yield
+    except (SurgeryError, Warning, ImportError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
+        raise  # these say what is wrong already, or are about the machine
+    except Exception as error:
+        cause = printable(f"{type(error).__name__}: {error}", 2000)
+        raise CheckpointError(f"{printable(path)} cannot be loaded. {cause}") from error
+
+
+def _pipeline_class(index: dict[str, Any]) -> Any:
     # Not `DiffusionPipeline` itself, which drops the optional components that it is given, such as experts.
     kind = getattr(diffusers, str(index.get("_class_name")), None)
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
+    return kind if isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline) else None
+
+
+def _assemble(
+    folder: Path, device: torch.device, dtype: torch.dtype, options: Options, given: dict[str, Any]
+) -> Any:
+    index = read_json(folder / INDEX)
+    if (kind := _pipeline_class(index)) is None:
         raise CheckpointError(f"{folder / INDEX}: diffusers has no pipeline {index.get('_class_name')!r}.")
     for name, entry in index.items():
-        if name in options:
+        if name in given:
             continue
         if entry == [None, None]:  # saved without this component
-            options[name] = None
+            given[name] = None
         elif name in convertible_components(index) and _is_repacked(folder / name):
-            options[name] = _load(folder / name, target, dtype, chosen)
-    pipeline = kind.from_pretrained(folder, dtype=families.component_dtypes(index, dtype), **options)
-    return pipeline if target.type == "cpu" or options.get("device_map") else pipeline.to(target)
+            given[name] = _load(folder / name, device, dtype, options)
+    with _as_checkpoint_error(folder):
+        return kind.from_pretrained(folder, dtype=families.component_dtypes(index, dtype), **given)
 
 
 def _denoiser(index: Path) -> str:
@@ -136,26 +192,34 @@ def _check_device(device: str | int | torch.device, dtype: torch.dtype, options:
 
 
 def _is_repacked(folder: Path) -> bool:
-    return (read_json(folder / CONFIG).get("quantization_config") or {}).get("quant_method") == QUANT_METHOD
+    entries = read_json(folder / CONFIG).get("quantization_config")
+    return isinstance(entries, dict) and entries.get("quant_method") == QUANT_METHOD
 
 
 def _load(folder: Path, device: torch.device, dtype: torch.dtype, options: Options) -> Any:
-    plan = read_plan(read_json(folder / CONFIG).get("quantization_config") or {})
-    kind = getattr(diffusers, plan.model_class, None)
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
-        raise CheckpointError(
-            f"{folder}: diffusers {diffusers.__version__} has no model {plan.model_class!r}."
-        )
-    check_options(plan, options, device, dtype)
-    token = quantizer.requested.set(options)
+    # Before diffusers builds a model from the config, or follows the index.
+    with _as_checkpoint_error(folder):
+        settings = read_json(file := folder / CONFIG)
+        verification = Verification(settings.get("quantization_config"), read_folder(folder), settings, file)
+    tokens = quantizer.requested.set(options), quantizer.started.set(verification)
     try:
-        model = kind.from_pretrained(
-            folder,
-            dtype=dtype,
-            use_safetensors=True,
-            device_map=None if device.type == "cpu" else {"": device},
-        )
+        plan = verification.config.plan()
+        kind = getattr(diffusers, plan.model_class, None)
+        if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+            raise CheckpointError(
+                f"{folder}: diffusers {diffusers.__version__} has no model {plan.model_class!r}."
+            )
+        check_options(plan, options, device, dtype)
+        with _as_checkpoint_error(folder):
+            model = kind.from_pretrained(
+                folder,
+                dtype=dtype,
+                use_safetensors=True,
+                device_map=None if device.type == "cpu" else {"": device},
+            )
     finally:
-        quantizer.requested.reset(token)
+        verification.cancel()
+        quantizer.requested.reset(tokens[0])
+        quantizer.started.reset(tokens[1])
     vars(model).pop("hf_device_map", None)  # it only sent the weights straight to the GPU
     return model

@@ -5,9 +5,10 @@ This file is imported while diffusers is still being imported, so it loads the m
 
 import copy
 import enum
+import os
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from diffusers.quantizers import auto
@@ -17,8 +18,12 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from surgery.errors import CheckpointError, OptionError
 from surgery.options import Options
 
+if TYPE_CHECKING:
+    from surgery.checkpoint.format.integrity import Verification
+
 # Set by `load_transformer`: `from_pretrained` has no argument that reaches a checkpoint's own quantizer.
 requested: ContextVar[Options | None] = ContextVar("requested", default=None)
+started: "ContextVar[Verification | None]" = ContextVar("started", default=None)
 
 
 class Method(enum.StrEnum):
@@ -50,6 +55,9 @@ class SurgeryQuantizer(DiffusersQuantizer):
 
     quantization_config: SurgeryConfig
     stored: frozenset[str]  # the names of the checkpoint's tensors
+    parameters: frozenset[str]  # and those of the loaded model's parameters and children
+    children: frozenset[str]
+    verification: "Verification"  # only while the weights are loaded
 
     def __init__(self, quantization_config: SurgeryConfig, **kwargs: Any) -> None:
         from surgery.checkpoint.format.config import read_plan
@@ -61,9 +69,17 @@ class SurgeryQuantizer(DiffusersQuantizer):
         self.markers = {f"{name}.codes": f"{name}.dtype_marker" for name in unbiased}
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
-        from surgery.checkpoint.format.validate import validate_for_load
+        from surgery.checkpoint.files.documents import read_json
+        from surgery.checkpoint.files.folders import CONFIG
+        from surgery.checkpoint.files.tensors import read_files
+        from surgery.checkpoint.format.integrity import Verification
 
-        validate_for_load(self.quantization_config.content, [Path(file) for file in checkpoint_files])
+        files, running = [Path(file) for file in checkpoint_files], started.get()
+        if running is None or set(running.weights.files) != set(files):
+            file = files[0].parent / CONFIG
+            settings = read_json(file) if os.path.exists(file) else None
+            running = Verification(self.quantization_config.content, read_files(files), settings, file)
+        self.verification = running
         self.stored = frozenset(loaded_keys)
         return [*loaded_keys, *self.markers.values()]
 
@@ -87,31 +103,29 @@ class SurgeryQuantizer(DiffusersQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         from surgery.runtime.configure import configure
         from surgery.runtime.linear import MergedSlice, PackedLinear
+        from surgery.runtime.saving import guard_saving
 
+        guard_saving()
+        self.verification.finish()
+        del self.verification
         model.requires_grad_(False)
         model.is_quantized = False  # lets `.to(dtype)` through: codes and scales are integers, and stay
         for module in model.modules():
             if isinstance(module, PackedLinear | MergedSlice):
                 module.finish_loading()
         configure(model)
+        self.parameters = frozenset(name for name, _ in model.named_parameters(remove_duplicate=False))
+        self.children = frozenset(name for name, _ in model.named_children())
 
     def get_state_dict_and_metadata(
         self, state_dict: dict[str, Any], safe_serialization: bool = False
     ) -> tuple[dict[str, Any], dict[str, Any]]:
+        from surgery.runtime.saving import header_entries, stored_tensors
+
         if not safe_serialization:
             raise OptionError("A re-packed checkpoint is always safetensors: drop safe_serialization=False.")
-        if any(".base_layer." in key or "_ip." in key for key in state_dict):
-            raise OptionError(
-                "A re-packed checkpoint holds no adapters. Call unload_lora_weights() and "
-                "unload_ip_adapter() before save_pretrained(), and save a LoRA with save_lora_adapter()."
-            )
-        if missing := self.stored - state_dict.keys():
-            raise OptionError(
-                f"The model no longer has {min(missing)!r}, so its checkpoint could not be loaded. "
-                "Put back the module that was replaced or wrapped before save_pretrained()."
-            )
-        # The rest is derived from these, or was lent by another model, as some pipelines do to a ControlNet.
-        return {key: tensor for key, tensor in state_dict.items() if key in self.stored}, {}
+        tensors = stored_tensors(state_dict, self.stored)
+        return tensors, header_entries(tensors, self.plan.blocks)
 
 
 auto.AUTO_QUANTIZER_MAPPING[Method.SURGERY.value] = SurgeryQuantizer

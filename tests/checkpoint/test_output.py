@@ -12,11 +12,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from surgery import resources
 from surgery.checkpoint import convert as converting
 from surgery.checkpoint.cache import ensure_converted
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
 from surgery.checkpoint.files import staging, write
+from surgery.cli import main
 from surgery.errors import CheckpointError, SurgeryError
 from tests.checkpoint.editing import WEIGHTS, edit_tensors, load_tensors, snapshot
 
@@ -51,15 +53,15 @@ def names(folder):
 
 @pytest.mark.parametrize(
     ("event", "nth", "left"),
-    [("open", 40, "old"), ("os.rename", 1, "old"), ("os.rename", 2, None), ("shutil.rmtree", 1, "new")],
+    [("open", 40, "old"), ("os.chmod", 1, "new"), ("shutil.rmtree", 1, "new")],
 )
-def test_a_kill_leaves_a_whole_output_or_none(export, converted, tmp_path, event, nth, left):
-    states = {"old": snapshot(converted("wan_small_fp8")), "new": snapshot(converted()), None: {}}
+def test_a_kill_leaves_the_old_output_or_the_new(export, converted, tmp_path, event, nth, left):
+    states = {"old": snapshot(converted("wan_small_fp8")), "new": snapshot(converted())}
     out = tmp_path / "parent" / "out"
     convert(export("wan_small_fp8"), out)
     result = interrupt(event, nth, signal.SIGKILL, export("wan_small_nvfp4"), out, "--force")
     assert result.returncode == -signal.SIGKILL
-    assert snapshot(out) == states[left] and out.exists() == bool(left)
+    assert snapshot(out) == states[left]
     convert(export("wan_small_nvfp4"), out, force=True)
     assert snapshot(out) == states["new"] and names(out.parent) == ["out"]
 
@@ -69,6 +71,73 @@ def test_an_interruption_cleans_up(export, tmp_path, number, status):
     result = interrupt("open", 40, number, export("wan_small_nvfp4"), tmp_path / "out")
     assert result.returncode == status and "Traceback" not in result.stderr
     assert names(tmp_path) == []
+
+
+def test_replacing_never_moves_the_output_away(export, converted, monkeypatch):
+    out = converted("wan_small_fp8")
+    monkeypatch.setattr(type(out), "rename", lambda *_: pytest.fail("two renames leave a gap"))
+    convert(export("wan_small_nvfp4"), out, force=True)
+    assert check(out).transformers[0].origin.algorithm == "NVFP4"
+
+
+def test_without_an_exchange_the_old_output_is_put_back(export, converted, monkeypatch):
+    out = converted("wan_small_fp8")
+    before, rename = snapshot(out), type(out).rename
+
+    def fail_second(path, target):
+        if path.suffix == ".partial":
+            raise OSError(errno.EIO, "Input/output error")
+        return rename(path, target)
+
+    monkeypatch.setattr(staging, "exchange", lambda *_: False)
+    with monkeypatch.context() as patch, pytest.raises(SurgeryError, match="Input/output"):
+        patch.setattr(type(out), "rename", fail_second)
+        convert(export("wan_small_nvfp4"), out, force=True)
+    assert snapshot(out) == before
+    convert(export("wan_small_nvfp4"), out, force=True)
+    assert snapshot(out) != before and names(out.parent) == [out.name]
+
+
+def test_a_signal_after_the_output_is_in_place_is_no_failure(export, converted):
+    out = converted("wan_small_fp8")
+    result = interrupt("shutil.rmtree", 1, signal.SIGTERM, export("wan_small_nvfp4"), out, "--force")
+    assert result.returncode == 0 and check(out).transformers[0].origin.algorithm == "NVFP4"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_lost_report_is_no_failure(export, tmp_path):
+    command = [sys.executable, "-m", "surgery", "convert", export("wan_small_nvfp4"), tmp_path / "out"]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 0 and "report is lost" in result.stderr and check(tmp_path / "out").ok
+
+
+def test_leftovers_that_cannot_be_removed_block_nothing(export, converted, monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    out = converted()
+    monkeypatch.setattr(staging, "remove", refuse)
+    for name, algorithm in (("wan_small_fp8", "FP8"), ("wan_small_nvfp4", "NVFP4")):
+        with pytest.warns(UserWarning, match="left over"):
+            convert(export(name), out, force=True)
+        assert check(out).transformers[0].origin.algorithm == algorithm
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(editable, tmp_path, monkeypatch):
+    source = f"~/{editable().name}"
+    shutil.copyfile(resources.folder("recipes") / "wan.toml", tmp_path / "own.toml")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    convert(source, "~/out", config=f"{source}/config.json", recipe="~/own.toml")
+    assert main(["convert", source, "~/second", f"--config={source}"]) == 0
+    assert check("~/out").ok and check(tmp_path / "second").ok and not (tmp_path / "~").exists()
+
+
+def test_a_misspelt_flag_is_refused_with_the_nearest(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["convert", "a", "b", "--froce"])
+    assert "Did you mean '--force'" in capsys.readouterr().err
 
 
 def test_a_full_disk_keeps_the_earlier_output(export, converted, monkeypatch):

@@ -52,7 +52,17 @@ def test_a_lone_file_inherits_nothing_from_its_neighbours(folders):
 
 
 @pytest.mark.parametrize(
-    "header", ["license: [", "- a list", "license: 2024-13-45", "license: " + "[" * 2000]
+    "header",
+    [
+        "license: [",
+        "- a list",
+        "license: !!bool x",
+        "license: !!binary aGk=",
+        "a: &a mit\nlicense: *a",
+        "license: mit\n---x: [",
+        "license: 2024-13-45",
+        "license: " + "[" * 2000,
+    ],
 )
 def test_broken_metadata_is_kept_but_not_inherited(folders, header):
     src, out = folders
@@ -73,3 +83,12 @@ def test_links_to_the_source_are_not_written_through(folders):
 def test_which_files_are_notices():
     assert all(map(is_notice, ["LICENSE", "licence.txt", "LICENSE-2.0", "NOTICE", "USE_POLICY.md"]))
     assert not any(map(is_notice, ["license.py", "policy.safetensors", "config.json", "notice](x).md"]))
+
+
+def test_text_from_the_source_stays_text(folders):
+    src, out = folders
+    (src / "README.md").write_text("---\nlicense: other\nlicense_link: javascript:alert(1)\n---\n")
+    write_card(src, out, repo_id="lab/`x`\n# <b>", revision="c")
+    card = ModelCard.load(out / "README.md")
+    assert card.data.license == "other" and card.data.license_link is None
+    assert "`lab/'x'\\n# <b>`" in card.text and "\n# <b>" not in card.text

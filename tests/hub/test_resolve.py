@@ -1,10 +1,12 @@
 import json
+import threading
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from surgery.checkpoint.files.hub import resolve
 from surgery.errors import CheckpointError
+from tests.support.hub_server import Handler
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 INDEX = {
@@ -215,3 +217,42 @@ def test_a_path_into_the_cache_keeps_its_origin(hub):
     hub.publish("lab/wan", PIPELINE)
     found = resolve("lab/wan/transformer")
     assert resolve(found.path) == found
+
+
+@pytest.fixture
+def misbehave(monkeypatch):
+    """`misbehave(body, when)` answers the requests that `when` picks with `body`, or never if it is None."""
+    over, usual = threading.Event(), Handler.do_GET
+
+    def install(body, when=lambda path: True):
+        def answer(handler):
+            if not when(handler.path):
+                return usual(handler)
+            return over.wait() if body is None else handler.reply(200, body=body)
+
+        if body is None:
+            monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.5)
+        monkeypatch.setattr(Handler, "do_GET", answer)
+
+    yield install
+    over.set()
+
+
+@pytest.mark.parametrize("body", [None, b"<html>Please log in</html>", b"{}", b"[1]"])
+def test_a_stall_or_a_web_page_gives_the_cached_copy_or_a_plain_message(hub, misbehave, body):
+    hub.publish("lab/wan", PIPELINE)
+    found = resolve("lab/wan", transformers_only=True)
+    misbehave(body)
+    with pytest.warns(UserWarning, match="Using the cached lab/wan"):
+        assert resolve("lab/wan", transformers_only=True) == found
+    for src in ("lab/wan", "lab/other"):  # the cache has only part of the first
+        with pytest.raises(CheckpointError, match=r"cannot be reached \((no answer|the answer is not)"):
+            resolve(src)
+
+
+@pytest.mark.parametrize("body", [None, b"<html>"])
+def test_a_hub_that_fails_half_way_gives_a_plain_message(hub, misbehave, body):
+    hub.publish("lab/wan", PIPELINE)
+    misbehave(body, lambda path: any("/tree/" in earlier for earlier in hub.requests))
+    with pytest.raises(CheckpointError, match="Run the same command again"):
+        resolve("lab/wan")

@@ -74,6 +74,7 @@ def _open_transformer(name: str, path: Path, config: Path | None) -> Transformer
     if path.suffix in PICKLES and not path.is_dir():
         raise fault(path, None, "This is a pickle file.", NO_PICKLES)
     if config is not None:
+        config = Path(os.path.expanduser(config))
         config = config / CONFIG if config.is_dir() else config
     elif path.is_dir() or path.name in (tensors.WEIGHTS, tensors.SHARD_INDEX):
         own = (path if path.is_dir() else path.parent) / CONFIG

@@ -10,6 +10,8 @@ import xxhash
 # The entries of a shard's header: a checksum for each of its tensors, and one for the whole model.
 TENSORS_KEY = "dit-surgery.checksums"
 IDENTITY_KEY = "dit-surgery.identity"
+DTYPES_KEY = "dit-surgery.dtypes"  # of its floating tensors, which the descriptors leave open
+BLOCKS_KEY = "dit-surgery.blocks"  # in place of all those, after `save_pretrained`: a checksum for each block
 PLACEHOLDER = "0" * 16
 new = xxhash.xxh3_64
 

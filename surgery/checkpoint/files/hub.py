@@ -8,7 +8,8 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -20,17 +21,22 @@ from huggingface_hub import errors
 from surgery.checkpoint.files.components import convertible_components, listed_components
 from surgery.checkpoint.files.folders import CONFIG, INDEX
 from surgery.checkpoint.files.notices import is_notice
+from surgery.checkpoint.files.patience import LISTING_REQUESTS, Answer, default_timeout, in_time
 from surgery.checkpoint.files.tensors import PICKLES
+from surgery.checkpoint.findings import printable
 from surgery.errors import CheckpointError
+from surgery.resources import user_path
 
 MAX_INDEX_BYTES = 1 << 20
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>.*))?", re.ASCII)
 SNAPSHOT = re.compile(
-    r"(?P<root>.*/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40}))(/.*)?"
+    r"(?P<root>.*/models--(?P<owner>\w[\w.-]*?)--(?P<name>\w[\w.-]*)/snapshots/(?P<commit>[0-9a-f]{40}))(/.*)?",
+    re.ASCII,
 )
 # Such as `model.fp16.safetensors` or `model.safetensors.index.fp16.json`: a second copy of the weights.
 VARIANT = re.compile(r".*\.(\w+(-\d+-of-\d+)?\.safetensors|safetensors\.index\.\w+\.json)")
 COMPONENT_FILES = (".safetensors", ".json", ".txt", ".model", ".jinja")
+NOT_THE_HUB = "the answer is not the Hub's; it may be the page of a proxy or a login"
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ def resolve(
     text = os.fspath(src)
     if not text:
         raise CheckpointError("The source is empty. Give a path, or a Hub id such as owner/name.")
-    local = Path(os.path.expanduser(text))
+    local = user_path(text)
     if os.path.exists(local):
         return _describe(local.joinpath(*_inside(subfolder)))
     match = HUB_ID.fullmatch(text)
@@ -70,12 +76,16 @@ def resolve(
     offline = local_files_only or client.is_offline_mode()
     target = PurePosixPath(*_inside(match["inside"]), *_inside(subfolder))
     with _plain_errors(text, match["repo"], revision, offline):
-        repo = _Repo(match["repo"], revision, token, Path(cache_dir) if cache_dir else None, offline)
+        repo = _Repo(match["repo"], revision, token, user_path(cache_dir) if cache_dir else None, offline)
         target, needed = _choose(repo, target, transformers_only, without)
         notices = [
             name for name in repo.files if name.parent in (PurePosixPath(), target) and is_notice(name.name)
         ]
         root = repo.fetch(needed + notices)
+    if repo.silence:
+        warnings.warn(
+            f"The Hub cannot be reached ({repo.silence}). Using the cached {repo.id}.", stacklevel=2
+        )
     return Resolved(root / target, root, repo.id, root.name)
 
 
@@ -96,6 +106,26 @@ def _describe(path: Path) -> Resolved:
     return Resolved(path, full.parent if path.is_dir() and (full.parent / INDEX).is_file() else path)
 
 
+class _Unanswered(Exception):
+    """The Hub stalled, or something else answered in its place."""
+
+
+def _ask(question: Callable[[], Answer], requests: int = 1) -> Answer:
+    try:
+        return in_time(question, requests)
+    except TimeoutError as error:
+        raise _Unanswered(str(error)) from error
+    except Exception as error:
+        if _is_transport(error) or isinstance(error, OSError):
+            raise
+        raise _Unanswered(NOT_THE_HUB) from error  # the client tripped over what it was sent
+
+
+def _is_transport(error: BaseException) -> bool:
+    """The errors of the client's transports (httpx, httpx2, Xet) share no base class across releases."""
+    return type(error).__module__.startswith(("http", "huggingface_hub", "hf_xet"))
+
+
 class _Repo:
     """One commit of a repository, so that a push between two requests cannot mix revisions."""
 
@@ -108,10 +138,25 @@ class _Repo:
         offline: bool,
     ) -> None:
         self.id, self.cache_dir, self.offline = repo_id, cache_dir, offline
+        self.silence: _Unanswered | None = None  # why the cache alone is used, if that was not asked for
         self.api = client.HfApi(token=token, library_name="dit-surgery")
-        self.revision = self.api.resolve_revision(
-            repo_id, revision=revision, cache_dir=cache_dir, local_files_only=offline
-        )
+        try:
+            self._open(revision)
+        except _Unanswered as silence:
+            self.offline = True
+            try:
+                self._open(revision)
+            except Exception:
+                raise silence from silence.__cause__
+            self.silence = silence
+
+    def _open(self, revision: str | None) -> None:
+        def commit(offline: bool = self.offline) -> Any:
+            return self.api.resolve_revision(
+                self.id, revision=revision, cache_dir=self.cache_dir, local_files_only=offline
+            )
+
+        self.revision = commit() if self.offline else _ask(commit)
         self.files = sorted(map(PurePosixPath, self._list()))
 
     def _list(self) -> list[str]:
@@ -120,20 +165,27 @@ class _Repo:
             return [entry.path for entry in tree]
         except errors.CachedRepoTreeNotFoundError:
             if not self.offline:
-                return self.api.list_repo_files(self.id, revision=self.revision.resolved)
+                commit = self.revision.resolved
+                return _ask(lambda: self.api.list_repo_files(self.id, revision=commit), LISTING_REQUESTS)
         # A cache that was filled file by file has no listing.
         root = self.fetch([])
         return [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
 
     def fetch(self, names: list[PurePosixPath]) -> Path:
         """Download the files that the cache lacks, and return the snapshot's folder."""
-        folder = self.api.snapshot_download(
-            self.id,
-            revision=self.revision,
-            cache_dir=self.cache_dir,
-            local_files_only=self.offline,
-            allow_patterns=[glob.escape(str(name)) for name in names],
-        )
+        try:
+            with default_timeout():
+                folder = self.api.snapshot_download(
+                    self.id,
+                    revision=self.revision,
+                    cache_dir=self.cache_dir,
+                    local_files_only=self.offline,
+                    allow_patterns=[glob.escape(str(name)) for name in names],
+                )
+        except Exception as error:
+            if self.silence is None and (_is_transport(error) or isinstance(error, OSError | RuntimeError)):
+                raise
+            raise self.silence or _Unanswered(NOT_THE_HUB) from error
         return Path(str(folder))
 
     def children(self, folder: PurePosixPath) -> list[PurePosixPath]:
@@ -219,9 +271,9 @@ def _plain_errors(src: str, repo_id: str, revision: str | None, offline: bool) -
         # The client reports a refusal as "not in the cache", with the answer as its cause.
         cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-        # Its transport's errors (httpx, httpx2, Xet) share no base class across releases.
-        transport = type(error).__module__.startswith(("http", "huggingface_hub", "hf_xet"))
-        if isinstance(cause, errors.HFValidationError):
+        if isinstance(error, _Unanswered):
+            message = f"{src!r} does not exist here, and the Hub cannot be reached ({error}). {again}"
+        elif isinstance(cause, errors.HFValidationError):
             message = f"{src!r} does not exist, and is not a valid Hub id."
         elif isinstance(cause, errors.GatedRepoError):
             page = f"{client.constants.ENDPOINT}/{repo_id}"
@@ -236,7 +288,7 @@ def _plain_errors(src: str, repo_id: str, revision: str | None, offline: bool) -
             message = f"The Hub refused the token for {repo_id} (HTTP {status}). With another, {log_in}."
         elif status is not None:
             message = f"The Hub answered HTTP {status} for {repo_id}. {again}"
-        elif not transport and not isinstance(error, OSError | RuntimeError):
+        elif not _is_transport(error) and not isinstance(error, OSError | RuntimeError):
             raise
         elif offline:
             message = (
@@ -249,4 +301,4 @@ def _plain_errors(src: str, repo_id: str, revision: str | None, offline: bool) -
             )
         else:
             message = f"The download of {repo_id} stopped ({error.__cause__ or error}). {again}"
-        raise CheckpointError(message) from error
+        raise CheckpointError(printable(message, 2000)) from error

@@ -1,25 +1,31 @@
 """Makes an output folder appear whole or not at all.
 
 Work happens in a hidden folder beside the output, under a lock that the system drops when its
-holder dies, and ends in a rename. Whoever next holds the lock clears what a killed run left.
+holder dies, and ends in one rename or exchange. Whoever next holds the lock clears what a killed run left.
 """
 
 import errno
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import filelock
 
 from surgery.checkpoint.files import hashing
+from surgery.checkpoint.files.exchange import exchange
 from surgery.checkpoint.files.manifest import list_files, read_manifest
 from surgery.checkpoint.findings import printable
 from surgery.errors import SurgeryError
 
 SPARE_BYTES = 16 << 20  # for headers, configs and the model card
+# Called just before an output takes its place. From then on, the command line lets no signal stop the run.
+before_commit: ContextVar[Callable[[], None]] = ContextVar("before_commit", default=lambda: None)
 
 
 class DestinationError(SurgeryError):
@@ -79,12 +85,14 @@ def staged(out: Path, sources: list[Path], force: bool, size: int) -> Iterator[P
     check_destination(out, sources, force)
     target = Path(os.path.realpath(out))
     stem = f".surgery-{hashing.of_json(target.name)}"
-    lock, work, old = (target.parent / f"{stem}.{suffix}" for suffix in ("lock", "partial", "old"))
+    # Each run has its own folder, so that one which cannot be removed is in nobody's way.
+    suffixes = ("lock", f"{uuid.uuid4().hex[:8]}.partial", "old")
+    lock, work, old = (target.parent / f"{stem}.{suffix}" for suffix in suffixes)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with locked(lock, wait=False):
             try:
-                _clean(target, work, old)
+                _clean(target, old)
                 check_destination(out, sources, force)
                 if (free := shutil.disk_usage(target.parent).free) < size + SPARE_BYTES:
                     need = f"needs {(size + SPARE_BYTES) / 1e9:.2f} GB, and {free / 1e9:.2f} GB are free"
@@ -95,12 +103,16 @@ def staged(out: Path, sources: list[Path], force: bool, size: int) -> Iterator[P
                     if not path.is_symlink():
                         _sync(path)
                 check_destination(out, sources, force)
-                if target.exists():
+                before_commit.get()()
+                if not target.exists():
+                    work.rename(target)
+                elif not exchange(work, target):
                     target.rename(old)
-                work.rename(target)
-                _sync(target.parent)
+                    work.rename(target)
+                with _only_warning(f"{out} is written, but may not be on the disk yet"):
+                    _sync(target.parent)
             finally:
-                _clean(target, work, old)
+                _clean(target, old)
     except BlockingIOError:
         raise DestinationError(
             f"Another conversion is writing {out}. Wait for it, or choose another folder."
@@ -112,14 +124,36 @@ def staged(out: Path, sources: list[Path], force: bool, size: int) -> Iterator[P
         ) from error
 
 
-def _clean(target: Path, work: Path, old: Path) -> None:
+def _clean(target: Path, old: Path) -> None:
     if old.exists() and not target.exists():
         old.rename(target)  # a run stopped between its two renames
-    if work.exists():
-        shutil.rmtree(work)
     if old.exists():
-        old.rename(work)  # so that a half-deleted folder is never put back
-        shutil.rmtree(work)
+        with _only_warning(f"{old} is left over, and can be deleted"):
+            # So that a half-deleted folder is never put back.
+            old.rename(old.with_suffix(f".{uuid.uuid4().hex[:8]}.partial"))
+    for path in target.parent.glob(f"{old.stem}.*partial"):
+        with _only_warning(f"{path} is left over, and can be deleted"):
+            remove(path)
+
+
+def remove(path: Path) -> None:
+    """Deletes a file, a link or a folder, even a folder that was made read-only."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    for folder, _, _ in os.walk(path):
+        with suppress(OSError):
+            os.chmod(folder, 0o700)
+    shutil.rmtree(path)
+
+
+@contextmanager
+def _only_warning(consequence: str) -> Iterator[None]:
+    """For a step whose failure leaves the output as it should be."""
+    try:
+        yield
+    except OSError as error:
+        warnings.warn(printable(f"{consequence}: {error.strerror or error}.", 2000), stacklevel=1)
 
 
 def _sync(path: Path) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.documents import write_json
-from surgery.checkpoint.files.tensors import ITEM_BYTES, SHARD_INDEX, WEIGHTS, Stored
+from surgery.checkpoint.files.tensors import FLOATS, ITEM_BYTES, SHARD_INDEX, WEIGHTS, Stored
 
 SHARD_BYTES = 5 * 10**9
 WORKERS = 4
@@ -99,6 +99,8 @@ def _split(folder: Path, tensors: list[Pending], shard_bytes: int) -> dict[Path,
 def _header(tensors: list[Pending], sums: dict[str, str], identity: str) -> bytes:
     own = json.dumps({tensor.name: sums[tensor.name] for tensor in tensors}, separators=(",", ":"))
     metadata = {"format": "pt", hashing.IDENTITY_KEY: identity, hashing.TENSORS_KEY: own}
+    dtypes = {tensor.name: tensor.dtype for tensor in tensors if tensor.dtype in FLOATS}
+    metadata[hashing.DTYPES_KEY] = json.dumps(dtypes, separators=(",", ":"))
     header: dict[str, object] = {"__metadata__": metadata}
     offset = 0
     for tensor in tensors:

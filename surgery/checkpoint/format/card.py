@@ -1,5 +1,6 @@
 """Writes the model card of a re-packed checkpoint, and carries the source's licence over."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,11 +9,13 @@ import yaml
 
 from surgery.checkpoint.files.folders import INDEX
 from surgery.checkpoint.files.notices import CARD, SOURCE_CARD, is_notice
+from surgery.checkpoint.findings import printable
 
 MAX_METADATA_BYTES = 1 << 16
 # The terms under which the weights were given stay with them.
 INHERITED = re.compile(r"license(_name|_link)?|extra_gated_\w+|pipeline_tag|base_model")
-FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|\Z)", re.DOTALL)
+LINK = re.compile(r"(https?://|(?![^/]*:))[^\s<>\"]+")  # a web address or a relative path, never a script
 
 BODY = """\
 # {title}
@@ -60,8 +63,8 @@ def write_card(
     links = ", ".join(f"[`{name}`]({name})" for name in sorted(set(kept)))
     pipeline = (out / INDEX).is_file()
     body = BODY.format(
-        title=f"`{repo_id}`, re-packed" if repo_id else "Re-packed checkpoint",
-        origin=f"The source is `{repo_id}` at revision `{revision}`."
+        title=f"{_code(repo_id)}, re-packed" if repo_id else "Re-packed checkpoint",
+        origin=f"The source is {_code(repo_id)} at revision {_code(revision)}."
         if repo_id
         else "The source was a local copy.",
         usage='pipe = surgery.load_pipeline("PATH_OR_HUB_ID", device="cuda")'
@@ -77,20 +80,28 @@ def write_card(
     )
 
 
+def _code(text: object) -> str:
+    """A Markdown code span that `text` cannot end."""
+    return "`" + printable(text).replace("`", "'") + "`"
+
+
 def _inherited(card: Path) -> dict[str, object]:
-    """A card whose metadata does not parse passes none on; it is still kept whole."""
+    """A card whose metadata does not parse, as plain data, passes none on; it is still kept whole."""
     if not card.is_file():
         return {}
-    with card.open(encoding="utf-8-sig", errors="replace") as file:
+    with card.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         header = FRONT_MATTER.match(file.read(MAX_METADATA_BYTES))
     try:
-        found = yaml.safe_load(header[1]) if header else None
-        kept = (
-            {key: value for key, value in found.items() if INHERITED.fullmatch(str(key))}
-            if isinstance(found, dict)
-            else {}
-        )
+        # A few aliases can stand for gigabytes.
+        if header is None or any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(header[1])):
+            return {}
+        kept = {
+            key: value for key, value in yaml.safe_load(header[1]).items() if INHERITED.fullmatch(str(key))
+        }
+        json.dumps(kept)
         yaml.safe_dump(kept)
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except Exception:  # PyYAML lets the errors of its constructors through, whatever their class
         return {}
+    if "license_link" in kept and not LINK.fullmatch(str(kept["license_link"])):
+        del kept["license_link"]
     return kept

@@ -2,7 +2,7 @@
 
 It has two for each block, over the integer tensors alone, so they survive `save_pretrained` in any
 dtype and sharding: `quick` reads little and is verified at every load, `full` reads everything and
-is verified by `check`.
+is verified by `check` and by the first load.
 """
 
 from collections.abc import Iterable, Mapping
@@ -26,6 +26,13 @@ def by_block(checksums: Mapping[str, str], blocks: Iterable[str]) -> dict[str, s
     for name, checksum in checksums.items():
         found.setdefault(block_of(name, known) or OUTSIDE_BLOCKS, {})[name] = checksum
     return {block: of_json(members) for block, members in found.items()}
+
+
+def with_dtypes(
+    checksums: Mapping[str, str], tensors: Mapping[str, Stored], blocks: Iterable[str]
+) -> dict[str, str]:
+    """For each block, over the dtypes and the data of all its tensors."""
+    return by_block({name: f"{tensors[name].dtype} {value}" for name, value in checksums.items()}, blocks)
 
 
 def is_integer(tensor: Stored) -> bool:

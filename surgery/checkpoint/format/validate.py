@@ -28,7 +28,7 @@ from surgery.checkpoint.model.recipe import built_in
 def validate_for_load(quantization_config: dict[str, Any], files: Iterable[str | Path]) -> None:
     """Raises `CheckpointError` unless `files` are the safetensors that the descriptors were made for.
 
-    It reads the headers, the small tensors and a sample of each large one; `check` reads everything.
+    It reads the headers, the small tensors and a sample of each large one. `scan` reads everything.
     """
     paths = [Path(file) for file in files]
     if not paths:
@@ -53,6 +53,7 @@ def validate(config: Config, weights: Weights, model_config: dict[str, Any] | No
         findings.add("fault", weights.tensors[name].file, name, cause, CONVERT_AGAIN)
     findings.raise_faults()
     _check_identity(config, weights, file, findings)
+    _check_dtypes(weights, findings)
     findings.raise_faults()
 
 
@@ -148,6 +149,28 @@ def _check_identity(config: Config, weights: Weights, file: Path, findings: Find
             findings.add("fault", folder, None, cause, "Put each expert back in its own folder.")
 
 
+def _check_dtypes(weights: Weights, findings: Findings) -> None:
+    recorded = _recorded(weights, hashing.DTYPES_KEY)
+    for name, tensor in weights.tensors.items():
+        if (expected := recorded.get(tensor.file, {}).get(name, tensor.dtype)) != tensor.dtype:
+            cause = f"It was written as {brief(expected)}, but the header says {tensor.dtype}."
+            findings.add("fault", tensor.file, name, cause, CONVERT_AGAIN)
+
+
+def _recorded(weights: Weights, key: str) -> dict[Path, dict[str, Any]]:
+    """The table under `key` in each shard's header that has one."""
+    return {
+        shard: parse_json(metadata[key], shard, f"The header's entry {key}")
+        for shard, metadata in weights.metadata.items()
+        if key in metadata
+    }
+
+
+def has_checksums(metadata: dict[str, str]) -> bool:
+    """Whether a shard's header covers its floating tensors too."""
+    return hashing.TENSORS_KEY in metadata or hashing.BLOCKS_KEY in metadata
+
+
 def _compare_blocks(found: dict[str, str], expected: dict[str, str], file: Path, findings: Findings) -> None:
     for block in expected | found:
         if found.get(block) != expected.get(block):
@@ -159,12 +182,9 @@ def scan(
     config: Config, weights: Weights, file: Path, findings: Findings, advance: Callable[[int], object]
 ) -> None:
     """Reads every byte of a re-packed transformer: checksums, and values that must be finite."""
-    before, found = findings.fault_count, {}
-    recorded: dict[Path, dict[str, Any]] = {}
+    found = {}
     for shard, metadata in weights.metadata.items():
-        if hashing.TENSORS_KEY in metadata:
-            recorded[shard] = parse_json(metadata[hashing.TENSORS_KEY], shard, "The list of checksums")
-        else:
+        if not has_checksums(metadata):
             cause = "The shard was saved again, so only its codes and scales have checksums."
             findings.add("note", shard, None, cause, "The other tensors are checked for NaN and infinity.")
     for name, tensor in weights.tensors.items():
@@ -175,9 +195,36 @@ def scan(
                     values.require_finite(tensor, position, data, tensor.dtype)
                 checksum.update(data.data)
                 advance(data.size)
-            if tensor.file in recorded and recorded[tensor.file].get(name) != checksum.hexdigest():
-                raise fault(tensor.file, name, "The data does not match its checksum.", CONVERT_AGAIN)
-            if checksums.is_integer(tensor):
-                found[name] = checksum.hexdigest()
-    if findings.fault_count == before:
-        _compare_blocks(checksums.by_block(found, config.blocks), config.checksums.full, file, findings)
+            found[name] = checksum.hexdigest()
+    compare_checksums(config, weights, found, file, findings)
+
+
+def compare_checksums(
+    config: Config, weights: Weights, found: dict[str, str], file: Path, findings: Findings
+) -> None:
+    """`found` has the checksum of each tensor that could be read."""
+    before, recorded = findings.fault_count, _recorded(weights, hashing.TENSORS_KEY)
+    for name, checksum in found.items():
+        shard = weights.tensors[name].file
+        if shard in recorded and recorded[shard].get(name) != checksum:
+            findings.add("fault", shard, name, "The data does not match its checksum.", CONVERT_AGAIN)
+    if findings.fault_count > before or len(found) < len(weights.tensors):
+        return
+    integers = {name: value for name, value in found.items() if checksums.is_integer(weights.tensors[name])}
+    _compare_blocks(checksums.by_block(integers, config.blocks), config.checksums.full, file, findings)
+    if findings.fault_count > before:
+        return
+    for expected in _recorded(weights, hashing.BLOCKS_KEY).values():
+        for block, value in checksums.with_dtypes(found, weights.tensors, config.blocks).items():
+            if expected.get(block) != value:
+                cause = "The data or the dtype of one of its tensors does not match the checksum."
+                findings.add("fault", file.parent, block, cause, CONVERT_AGAIN)
+    if recorded and not _same_conversion(config, weights, found):
+        cause = f"The shards are not all those that {CONFIG} was written with: one was saved again."
+        findings.add("fault", file.parent, None, cause, CONVERT_AGAIN)
+
+
+def _same_conversion(config: Config, weights: Weights, found: dict[str, str]) -> bool:
+    """A shard that has lost its checksums is still covered by the identity, which is over all of them."""
+    intact = all(hashing.TENSORS_KEY in metadata for metadata in weights.metadata.values())
+    return intact or hashing.of_json(found) == config.checksums.identity

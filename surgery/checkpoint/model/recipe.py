@@ -7,7 +7,6 @@ import functools
 import os
 import tomllib
 from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from surgery import resources
@@ -175,7 +174,7 @@ def load_recipe(name_or_file: str | os.PathLike[str]) -> Recipe:
     """A built-in recipe, or a file whose keys replace those of its `family`'s built-in recipe."""
     if isinstance(name_or_file, str) and name_or_file in built_in():
         return built_in()[name_or_file]
-    path = Path(name_or_file)
+    path = resources.user_path(name_or_file)
     if not os.path.lexists(path):
         choices = ", ".join(built_in())
         raise OptionError(f"There is no recipe '{printable(path)}'. Choose {choices}, or a TOML file.")
