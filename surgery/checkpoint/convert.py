@@ -149,7 +149,8 @@ class Conversion:
         config = make_config(plan, source.model.settings, origin, sums)
         # diffusers builds some old class names as newer classes, and the plan names the one that is built.
         own = {"_class_name": plan.model_class, "quantization_config": config.to_dict()}
-        write_json(folder / CONFIG, source.config | own)
+        settings = {key: value for key, value in source.config.items() if key != "_use_default_values"}
+        write_json(folder / CONFIG, settings | own)
         return config
 
     def _carry(self, folder: Path, link: bool, advance: Advance) -> dict[str, str]:

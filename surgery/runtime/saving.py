@@ -29,6 +29,7 @@ from surgery.checkpoint.format import checksums
 from surgery.checkpoint.format.config import read_config
 from surgery.checkpoint.format.validate import scan, validate
 from surgery.errors import OptionError
+from surgery.options import keywords, refuse_unknown
 from surgery.runtime.loaded import is_loaded
 
 _DTYPES = {
@@ -43,6 +44,7 @@ _DTYPES = {
     torch.int64: "I64",
     torch.bool: "BOOL",
 }
+_PUSH_ARGUMENTS = ("repo_id", "token", "private", "commit_message", "create_pr")
 _MODEL = Path("the model")
 
 
@@ -76,6 +78,7 @@ def _wrap(stock: Callable[..., Any], save: Callable[..., Any]) -> Callable[..., 
         arguments = dict(signature.bind(self, *args, **kwargs).arguments)
         arguments |= arguments.pop("kwargs", {})
         del arguments["self"]
+        refuse_unknown(arguments, (*keywords(stock), *_PUSH_ARGUMENTS))
         folder = resources.user_path(arguments.pop("save_directory"))
         if not arguments.get("safe_serialization", True) or arguments.get("use_flashpack"):
             raise OptionError(

@@ -138,6 +138,7 @@ def test_a_failed_conversion_keeps_the_export(tmp_path):
         (dict(ignore=["*"]), "nothing to quantize"),
         (dict(prompts="one prompt"), "must be a list"),
         (dict(prompts=[]), "at least one"),
+        (dict(keep_exports=True), "Did you mean 'keep_export'"),
         (dict(recipe="wan"), "does not describe a FluxTransformer2DModel"),
         (dict(out="taken"), "not an earlier output"),
         (dict(out="exported", keep_export=True), "never replaced"),

@@ -92,6 +92,17 @@ def test_any_damage_is_a_checkpoint_error(out, damage):
         load(out)
 
 
+@pytest.mark.parametrize("words", ["byte order mark", "_use_default_values"])
+def test_a_config_that_diffusers_would_read_otherwise_fails_the_check(out, words):
+    if words == "byte order mark":
+        (out / "config.json").write_text((out / "config.json").read_text(), encoding="utf-8-sig")
+    else:
+        set_key(out, _use_default_values=["eps"])
+    assert not check(out).ok
+    with pytest.raises(surgery.CheckpointError, match=words):
+        load(out)
+
+
 def test_a_damaged_component_of_a_pipeline_is_a_checkpoint_error(export, tmp_path):
     convert(export("flux_nvfp4"), tmp_path / "out")
     (tmp_path / "out/scheduler/scheduler_config.json").write_text("{")
@@ -126,6 +137,7 @@ def test_a_misspelt_option_is_refused_with_the_nearest_name(export, tmp_path):
         (lambda **o: load(source, **o), "dtpye", "dtype"),
         (lambda **o: surgery.configure(load(source), **o), "cuda_graphs", "cuda_graph"),
         (lambda **o: convert(source, tmp_path / "out", **o), "froce", "force"),
+        (lambda **o: load(source).save_pretrained(tmp_path, **o), "varient", "variant"),
         (lambda **o: check(source, **o), "nibles", "nibbles"),
     ):
         with pytest.raises(surgery.OptionError, match=f"no option '{wrong}'. Did you mean '{right}'"):

@@ -1,5 +1,6 @@
 """Compares a re-packed transformer's descriptors with its architecture and its tensors."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from surgery.checkpoint.descriptors import Plan
-from surgery.checkpoint.files import hashing, tensors, values
-from surgery.checkpoint.files.documents import brief, parse_json, read_json
+from surgery.checkpoint.files import hashing, limits, tensors, values
+from surgery.checkpoint.files.documents import brief, parse_json, read_json, read_limited
 from surgery.checkpoint.files.folders import CONFIG, INDEX
 from surgery.checkpoint.files.manifest import read_manifest
 from surgery.checkpoint.files.tensors import FLOATS, Stored, Weights
@@ -70,8 +71,13 @@ def _describe(config: Config, model_config: dict[str, Any], file: Path) -> Archi
 
 def _edits(config: Config, model: Architecture, model_config: dict[str, Any], file: Path) -> Iterator[str]:
     """How the config.json beside the weights differs from the one that they were converted with."""
+    if file.is_file() and json.detect_encoding(read_limited(file, limits.CONFIG_BYTES)) != "utf-8":
+        yield "The file has a byte order mark or is not UTF-8, and diffusers cannot read that."
+    if model_config.get("_use_default_values", []) != []:
+        yield "`_use_default_values` would make diffusers ignore settings."
     found = {key: model_config.get(key, ...) for key in model.settings}
-    if repr(found) != repr(model.settings):  # perhaps only in spelling, or in leaving out a default
+    # They may differ only in spelling, or in leaving out a default. A recipe also judges the other keys.
+    if config.family is not None or repr(found) != repr(model.settings):
         found = _describe(config, model_config, file).settings
     found["_class_name"] = model_config.get("_class_name")
     for key, value in (model.settings | {"_class_name": model.model_class}).items():
