@@ -52,10 +52,10 @@ def quantize_pipeline(
     if isinstance(prompts, str | Mapping) or isinstance(ignore, str) or not prompts:
         raise OptionError("`prompts` must be a list with at least one entry, and `ignore` a list.")
     calls = [arguments | ({"prompt": call} if isinstance(call, str) else dict(call)) for call in prompts]
+    layers = choose_layers(pipe, recipe, ignore)
     if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(pipe.__call__).parameters.values()):
         own = keywords(quantize_pipeline)
         refuse_unknown((name for call in calls for name in call), (*own, *keywords(pipe.__call__)))
-    layers = choose_layers(pipe, recipe, ignore)
     source = Path(pipe.name_or_path) if pipe.name_or_path and os.path.isdir(pipe.name_or_path) else None
     target = check_output(out, source, keep_export, force)
 
