@@ -15,6 +15,9 @@ from surgery.checkpoint.files.write import as_bytes
 from surgery.checkpoint.findings import CONVERT_AGAIN, Finding, Findings, fault
 from surgery.checkpoint.format import validate
 from surgery.checkpoint.format.config import read_config
+from surgery.checkpoint.model.config_values import check_bookkeeping
+from surgery.checkpoint.model.from_recipe import read_settings
+from surgery.checkpoint.model.recipe import recipe_for_class
 from surgery.checkpoint.pack import pack
 from surgery.checkpoint.plan import make_plan
 from surgery.checkpoint.report import Report, Summary, measure
@@ -86,8 +89,11 @@ def _check_repacked(transformer: Transformer, findings: Findings, quick: bool, p
     file = transformer.config_file
     config = read_config(transformer.config["quantization_config"], file)
     weights, plan = transformer.read_weights(), None
+    check_bookkeeping(transformer.config, file, findings)
     with findings.collect():
         validate.validate(config, weights, transformer.config, file)
+        if config.family and (recipe := recipe_for_class(config.model_class)):
+            read_settings(recipe, transformer.config, file)  # for the values that shape no tensor
         plan = config.plan()
     if not quick:
         with progress_bar(f"Checking {transformer.name}".strip(), _size(weights), progress) as advance:

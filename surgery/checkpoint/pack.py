@@ -8,7 +8,6 @@ import numpy as np
 
 from surgery.checkpoint.descriptors import Layer, Plan, Segment
 from surgery.checkpoint.files.tensors import to_float32
-from surgery.checkpoint.files.values import finite_chunks
 from surgery.checkpoint.files.write import Pending
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.format.contents import contents
@@ -24,10 +23,10 @@ Bands = Iterator[np.ndarray]  # a matrix, some rows at a time
 
 
 def pack(source: Source, plan: Plan) -> list[Pending]:
-    data: dict[str, Data] = {name: _unchanged(rows) for name, rows in source.dense.items()}
+    data: dict[str, Data] = {name: _unchanged(source, rows) for name, rows in source.dense.items()}
     data |= {f"{name}.weight": ("F32", partial(decoded_bands, source, name)) for name in source.decoded}
     for name, table in source.model.tables.items():
-        data[name] = "I32", partial(_folded_table, source.dense[table.source], table)
+        data[name] = "I32", partial(_folded_table, source, table)
     layers = {layer.name: layer for layer in plan.layers}
     for layer in plan.layers:
         data |= {f"{layer.name}.{leaf}": item for leaf, item in _layer_data(source, layer).items()}
@@ -55,7 +54,7 @@ def _layer_data(source: Source, layer: Layer) -> dict[str, Data]:
     if first.smoothing is not None:
         data["smoothing_bits"] = _bits(first.smoothing)
     if first.low_rank:
-        data["low_rank_down"], data["low_rank_up"] = map(_unchanged, first.low_rank)
+        data["low_rank_down"], data["low_rank_up"] = (_unchanged(source, part) for part in first.low_rank)
     return data
 
 
@@ -87,8 +86,8 @@ def _bits(values: object) -> Data:
     return "I32", lambda: [array]
 
 
-def _unchanged(rows: Rows) -> Data:
-    return rows.tensor.dtype, partial(finite_chunks, rows.tensor, rows.rows)
+def _unchanged(source: Source, rows: Rows) -> Data:
+    return rows.tensor.dtype, partial(source.chunks, rows)
 
 
 def _weight_scales(source: Source, layer: Layer) -> np.ndarray:
@@ -104,16 +103,16 @@ def _bias(source: Source, layer: Layer) -> Data:
     alike = len({part.tensor.dtype for part in parts}) == 1
 
     def read(part: Rows) -> Bands:
-        for chunk in finite_chunks(part.tensor, part.rows):
+        for chunk in source.chunks(part):
             rows = chunk.reshape(-1, part.tensor.row_bytes)
             yield rows if alike else to_float32(rows, part.tensor.dtype)
 
     return parts[0].tensor.dtype if alike else "F32", lambda: _joined(layer, [read(part) for part in parts])
 
 
-def _folded_table(source: Rows, rule: TableRule) -> Bands:
-    data = np.concatenate(list(finite_chunks(source.tensor, source.rows)))
-    table = to_float32(data, source.tensor.dtype).reshape(rule.rows, -1)
+def _folded_table(source: Source, rule: TableRule) -> Bands:
+    rows = source.dense[rule.source]
+    table = to_float32(np.concatenate(list(source.chunks(rows))), rows.tensor.dtype).reshape(rule.rows, -1)
     table[list(rule.scale_rows)] += 1
     yield table
 
@@ -121,7 +120,7 @@ def _folded_table(source: Rows, rule: TableRule) -> Bands:
 def _codes(source: Source, layer: Layer, segment: Segment) -> Bands:
     codes, columns = source.packed[segment.name].codes.of(segment), layer.in_features
     per_byte = 2 if layer.format == "nvfp4" else 1
-    for chunk in finite_chunks(codes.tensor, codes.rows):
+    for chunk in source.chunks(codes):
         rows = chunk.reshape(-1, codes.tensor.row_bytes)[:, : -(-columns // per_byte)]
         if per_byte == 2 and source.layout.nibbles == "high":
             rows = tiles.swap_nibbles(rows)

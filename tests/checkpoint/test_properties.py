@@ -19,7 +19,7 @@ from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import printable
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.source import block_scales
-from surgery.checkpoint.source.ignore import matches
+from surgery.checkpoint.source.ignore import Names, matches
 from surgery.cli import text
 from surgery.errors import CheckpointError
 from tests.checkpoint.editing import INDEX, WEIGHTS, copy_of, load_config, split_header, write_raw
@@ -85,6 +85,14 @@ def test_any_rows_of_block_scales_read_back(tmp_path, monkeypatch, start, count,
 def test_ignore_matching_equals_a_regular_expression(pattern, name):
     assert matches(pattern, name) == bool(re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), name))
     assert matches(pattern, pattern.replace("*", name))
+
+
+@settings(seeded, max_examples=300)
+@given(st.lists(st.text("ab.*\0", max_size=5), max_size=4), st.sets(st.text("ab.\0", max_size=5), max_size=6))
+def test_matching_many_names_at_once_equals_matching_each(patterns, names):
+    covered, idle = Names(names).match(patterns)
+    assert covered == {name for name in names if any(matches(pattern, name) for pattern in patterns)}
+    assert idle == [pattern for pattern in patterns if not any(matches(pattern, name) for name in names)]
 
 
 @seeded

@@ -1,9 +1,9 @@
 """What a pipeline's model_index.json says about its components. Imports neither torch nor diffusers."""
 
-import importlib.util
 import re
-from pathlib import Path
 from typing import Any
+
+from surgery.checkpoint.files.signatures import diffusers_folder
 
 TRANSFORMERS = ("transformer", "transformer_2")  # the denoiser and its second expert, in most pipelines
 # diffusers names its classes by their kind. A MultiControlNet is a list of models, with no config.
@@ -38,6 +38,5 @@ def is_stock_library(library: object) -> bool:
         return True
     if not (isinstance(library, str) and re.fullmatch(r"\w{1,64}", library, re.ASCII)):
         return False
-    spec = importlib.util.find_spec("diffusers")
-    roots = (spec.submodule_search_locations if spec else None) or []
-    return any(Path(root, "pipelines", library, "__init__.py").is_file() for root in roots)
+    folder = diffusers_folder()
+    return folder is not None and (folder / "pipelines" / library / "__init__.py").is_file()

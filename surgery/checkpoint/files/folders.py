@@ -14,7 +14,10 @@ from surgery.checkpoint.files.components import (
     listed_components,
 )
 from surgery.checkpoint.files.documents import FETCH_LFS, LFS_POINTER, brief, open_file, read_json
+from surgery.checkpoint.files.experts import check_experts
+from surgery.checkpoint.files.pipeline_index import check_classes
 from surgery.checkpoint.files.tensors import NO_PICKLES, PICKLES, Weights
+from surgery.checkpoint.files.zeros import probe_for_holes
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, UnsoundCheckpoint, fault
 
 INDEX = "model_index.json"
@@ -58,7 +61,7 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Path, config: Path | None, findings: Findings) -> Checkpoint:
-    """Reads the JSON files only. `config` replaces each transformer's own."""
+    """Reads the JSON files, and no bulk data. `config` replaces each transformer's own."""
     checkpoint = Checkpoint(path)
     with findings.collect():
         if not os.path.exists(path):
@@ -124,6 +127,10 @@ def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findin
     if not checkpoint.transformers and findings.fault_count == before:
         cause = f"The pipeline has no transformer or ControlNet, only {brief(checkpoint.components)}."
         raise fault(file, None, cause, "Give a pipeline that has one; a UNet cannot be converted.")
+    if findings.fault_count == before:
+        check_classes(index, file, findings)
+        configs = {part.name: part.config or {} for part in checkpoint.transformers}
+        check_experts(index, file, configs, findings)
 
 
 def _quant_method(pipeline: Path, component: str) -> str:
@@ -142,7 +149,7 @@ def _quant_method(pipeline: Path, component: str) -> str:
 
 
 def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
-    """The files of a pipeline's other components, checked as far as their headers."""
+    """The files of a pipeline's other components, checked as far as their headers and for holes."""
     files = []
     for name in checkpoint.components:
         folder = checkpoint.path / name
@@ -165,7 +172,7 @@ def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
                     )
                     continue
                 with findings.collect():
-                    _check_file(path)
+                    _check_file(path, findings)
                     files.append(path)
     return files
 
@@ -188,11 +195,13 @@ def _list_files(folder: Path) -> list[Path]:
     return files
 
 
-def _check_file(path: Path) -> None:
+def _check_file(path: Path, findings: Findings) -> None:
     if path.suffix == ".safetensors":
-        tensors.read_header(path)
+        probe_for_holes(path, list(tensors.read_header(path)[0].values()), findings)
     elif ".safetensors.index." in path.name and path.suffix == ".json":
         tensors.read_indexed(path)
+    elif path.name in (CONFIG, "scheduler_config.json"):
+        read_json(path)
     else:
         with open_file(path) as file:
             if file.read(len(LFS_POINTER)) == LFS_POINTER:

@@ -29,6 +29,9 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 SHARD_INDEX = f"{WEIGHTS}.index.json"
 PICKLES = (".bin", ".ckpt", ".pkl", ".pickle", ".pt", ".pth")
 NO_PICKLES = "Pickle files can run code and are never opened; use the safetensors version."
+GIVE_SAFETENSORS = "Give a .safetensors file, or the folder of a diffusers model or pipeline."
+TOO_LARGE = "No supported model is that large; check that this is the right file."
+_OPENINGS = {b"GGUF": "a GGUF file", b"\x89HDF": "an HDF5 file", b"\x1f\x8b\x08": "a gzip archive"}
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         if opening[8:9] != b"{":
             if opening.startswith((b"PK\x03\x04", b"\x80")):
                 raise fault(path, None, "This is a pickle or zip file.", NO_PICKLES)
+            if kind := _other_format(path, opening):
+                raise fault(path, None, f"This is {kind}, not a safetensors file.", GIVE_SAFETENSORS)
             cause = "This is not a safetensors file." if size > 8 else f"The file has only {size} bytes."
             raise fault(path, None, cause, DOWNLOAD_AGAIN)
         if length > limits.HEADER_BYTES:
@@ -130,11 +135,16 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     return tensors, metadata
 
 
+def _other_format(path: Path, opening: bytes) -> str:
+    """What a file is that was never meant to be safetensors. Nothing if it may be a damaged one."""
+    known = next((kind for magic, kind in _OPENINGS.items() if opening.startswith(magic)), "")
+    by_name = path.suffix not in ("", ".safetensors", ".part", ".incomplete", ".crdownload")
+    return known or (f"a {path.suffix} file" if by_name else "")
+
+
 def _limit_count(path: Path, count: int) -> None:
     if count > limits.TENSORS:
-        raise fault(
-            path, None, f"{count:,} tensors are over the limit of {limits.TENSORS:,}.", DOWNLOAD_AGAIN
-        )
+        raise fault(path, None, f"{count:,} tensors are over the limit of {limits.TENSORS:,}.", TOO_LARGE)
 
 
 def _sizes(values: Any) -> bool:
@@ -197,7 +207,7 @@ def read_indexed(index: Path) -> Weights:
     shards = sorted(set(homes.values()))
     if len(shards) > limits.SHARDS:
         cause = f"{len(shards):,} shards are over the limit of {limits.SHARDS:,}."
-        raise fault(index, None, cause, DOWNLOAD_AGAIN)
+        raise fault(index, None, cause, TOO_LARGE)
     weights = read_files(index.parent / shard for shard in shards)
     findings = Findings()
     for name in homes | weights.tensors:
@@ -223,5 +233,9 @@ def read_folder(folder: Path) -> Weights:
         )
     if not files and (pickles := [name for name in names if name.endswith(PICKLES)]):
         raise fault(folder / pickles[0], None, "The weights are in a pickle file.", NO_PICKLES)
+    if not files and (others := [name for name in names if name.endswith((".gguf", ".onnx", ".engine"))]):
+        raise fault(
+            folder / others[0], None, "The weights are in a format that is not read.", GIVE_SAFETENSORS
+        )
     remedy = f"To open a single file, name it: the folder has {brief(files)}." if files else DOWNLOAD_AGAIN
     raise fault(folder / WEIGHTS, None, "The file is missing.", remedy)

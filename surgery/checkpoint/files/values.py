@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from surgery.checkpoint.files.tensors import ITEM_BYTES, Stored
+from surgery.checkpoint.files.zeros import ZeroRuns
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, fault
 
 E4M3_NAN = 0x7F
@@ -31,11 +32,15 @@ def require_finite(tensor: Stored, position: int, data: np.ndarray, dtype: str) 
     raise fault(tensor.file, tensor.name, f"The value at index {index} is NaN or infinite.", DOWNLOAD_AGAIN)
 
 
-def finite_chunks(tensor: Stored, rows: tuple[range, ...]) -> Iterator[np.ndarray]:
+def finite_chunks(
+    tensor: Stored, rows: tuple[range, ...], zeros: ZeroRuns | None = None
+) -> Iterator[np.ndarray]:
     for part in rows:
         for position, data in tensor.chunks(part):
             if tensor.dtype in _FIRST_NON_FINITE:
                 require_finite(tensor, position, data, tensor.dtype)
+            if zeros is not None:
+                zeros.see(tensor, position, data)
             yield data
 
 

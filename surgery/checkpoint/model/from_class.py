@@ -14,6 +14,7 @@ from surgery.checkpoint.files import limits
 from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.findings import fault
 from surgery.checkpoint.model.architecture import Architecture
+from surgery.checkpoint.model.config_values import check_arguments
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,6 +33,7 @@ def describe_class(name: object, config: dict[str, Any], file: Path | str) -> Ar
     from torch import nn
 
     stock = _build(find_class(name, file), config, file)
+    check_arguments(type(stock), config, file)
     saved = json.loads(stock.to_json_string())
     settings = {key: saved[key] for key in _parameters(type(stock)) if key in saved}
     model = Architecture(type(stock).__name__, None, settings, blocks=_blocks(stock, ""))

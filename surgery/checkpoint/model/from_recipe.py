@@ -33,7 +33,15 @@ def read_settings(recipe: Recipe, config: dict[str, Any], file: Path | str) -> d
     for key, value in settings.items():
         if expected := _expectation(value, defaults[key], key in counts):
             findings.add("fault", file, None, f"`{key}` should be {expected}, found {brief(value)}.", remedy)
+    for key, (low, high) in recipe.bounds.items():
+        if type(value := config.get(key, low)) is not int or not low <= value <= high:
+            cause = f"`{key}` should be an integer from {low} to {high:,}, found {brief(value)}."
+            findings.add("fault", file, None, cause, remedy)
     findings.raise_faults()
+    for key in recipe.even:
+        value = settings[key]
+        if any(item % 2 for item in (value if isinstance(value, list | tuple) else [value])):
+            findings.add("fault", file, None, f"`{key}` should be even, found {brief(value)}.", remedy)
     for key, total in recipe.sums.items():
         if sum(settings[key]) != settings[total]:
             cause = f"`{key}` {settings[key]} does not add up to `{total}` {settings[total]}."

@@ -129,6 +129,8 @@ class Recipe(Scope):
     sums: dict[str, str] = field(default_factory=dict)
     optional: tuple[str, ...] = ()  # config keys whose default is null
     unused: tuple[str, ...] = ()  # config keys that shape no tensor
+    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)  # of the integers among those
+    even: tuple[str, ...] = ()  # config keys whose values RoPE splits into pairs
     interleave: dict[str, int] = field(default_factory=dict)  # the length of a run, by merged layer
     variants: "dict[str, Recipe]" = field(default_factory=dict)  # the family's other classes
     merge: dict[str, tuple[str | PartRule, ...]] = field(default_factory=dict, compare=False)

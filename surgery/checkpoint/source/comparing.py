@@ -4,7 +4,7 @@ from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.findings import Findings
 from surgery.checkpoint.model.recipe import recipe_for_class
 from surgery.checkpoint.source.declared import ALGORITHMS, WEIGHTS_ONLY
-from surgery.checkpoint.source.ignore import matches
+from surgery.checkpoint.source.ignore import Names
 from surgery.checkpoint.source.linears import RECALIBRATE
 from surgery.checkpoint.source.transformer import Source
 
@@ -21,14 +21,12 @@ def apply_ignore_list(source: Source, findings: Findings) -> None:
         *model.linears,
         *(name.rpartition(".")[0] for name in model.tensors if name.endswith(".weight")),
     }
-    for pattern, file in patterns.items():
-        hits = {name for name in modules if matches(pattern, name)} if "*" in pattern else modules & {pattern}
-        source.ignored |= hits
-        if not hits:
-            cause = f"The ignore pattern {brief(pattern)} matches no layer."
-            findings.add(
-                "warning", file, None, cause, "Patterns match whole names; end one with * for a prefix."
-            )
+    covered, idle = Names(modules).match(patterns)
+    source.ignored |= covered
+    for pattern in idle:
+        cause = f"The ignore pattern {brief(pattern)} matches no layer."
+        remedy = "Patterns match whole names; end one with * for a prefix."
+        findings.add("warning", patterns[pattern], None, cause, remedy)
     source.ignored |= {name for name, linear in source.packed.items() if linear.full_precision}
 
 

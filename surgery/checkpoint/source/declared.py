@@ -8,7 +8,7 @@ from typing import Any
 from surgery.checkpoint.files import limits
 from surgery.checkpoint.files.documents import brief, parse_json
 from surgery.checkpoint.files.tensors import Weights
-from surgery.checkpoint.findings import DOWNLOAD_AGAIN, UnsoundCheckpoint, fault
+from surgery.checkpoint.findings import UnsoundCheckpoint, fault
 
 WEIGHTS_ONLY = "W4A16_NVFP4"  # also what ModelOpt calls a quantized embedding
 ALGORITHMS = {**dict.fromkeys(("NVFP4", "NVFP4_AWQ", "NVFP4_SVD", WEIGHTS_ONLY), "nvfp4"), "FP8": "fp8"}
@@ -45,6 +45,7 @@ class Header:
     config: dict[str, Any] | None = None  # ModelOpt's, after post-processing
     flat: dict[str, Any] | None = None  # SGLang's
     layers: dict[str, Any] = field(default_factory=dict)  # ComfyUI's and BFL's; ModelOpt's on request
+    plain_mark: bool = False  # the one entry that diffusers' BFL quantizer writes
 
 
 def read_metadata(weights: Weights) -> Header:
@@ -54,16 +55,18 @@ def read_metadata(weights: Weights) -> Header:
             if key in metadata and key not in found:
                 found[key] = parse_json(metadata[key], file, f"The header's {key}")
     extra = found.get("_quantization_metadata")
+    plain_mark = any(entries.get("quantization") == "nvfp4" for entries in weights.metadata.values())
     if extra is None or "layers" not in extra:
-        return Header(found.get("quantization_config"), extra)
+        return Header(found.get("quantization_config"), extra, plain_mark=plain_mark)
     if not isinstance(extra["layers"], dict):
-        raise fault(weights.files[0], None, "The header's list of layers is not a table.", DOWNLOAD_AGAIN)
-    return Header(found.get("quantization_config"), None, extra["layers"])
+        raise fault(weights.files[0], None, "The header's list of layers is not a table.", SUPPORTED)
+    return Header(found.get("quantization_config"), None, extra["layers"], plain_mark)
 
 
 def read_declared(config: object, file: Path) -> Declared:
     def malformed(key: str, expected: str, value: object) -> UnsoundCheckpoint:
-        return fault(file, None, f"`{key}` should be {expected}, found {brief(value)}.", DOWNLOAD_AGAIN)
+        remedy = "Only NVFP4's blocks of 16 are supported." if key == "group_size" else "Correct the entry."
+        return fault(file, None, f"`{key}` should be {expected}, found {brief(value)}.", remedy)
 
     def table(key: str, value: object) -> dict[str, Any]:
         if value is not None and not isinstance(value, dict):

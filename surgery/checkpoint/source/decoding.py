@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from surgery.checkpoint.descriptors import Segment
-from surgery.checkpoint.files.values import finite_chunks
 from surgery.checkpoint.findings import fault
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.source.linears import RECALIBRATE
@@ -22,7 +21,7 @@ def _values_of(exponent_bits: int, mantissa_bits: int) -> np.ndarray:
     return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
-_E2M1, _E4M3 = _values_of(2, 1), _values_of(4, 3)
+_E2M1, E4M3 = _values_of(2, 1), _values_of(4, 3)
 
 
 def decoded_bands(source: Source, module: str) -> Iterator[np.ndarray]:
@@ -32,12 +31,12 @@ def decoded_bands(source: Source, module: str) -> Iterator[np.ndarray]:
     for start in range(0, rows, _BAND_ROWS):
         band = Segment(module, min(_BAND_ROWS, rows - start), start)
         codes = weight.codes.of(band)
-        data = np.concatenate(list(finite_chunks(codes.tensor, codes.rows))).reshape(band.rows, -1)
+        data = np.concatenate(list(source.chunks(codes))).reshape(band.rows, -1)
         if weight.matrix is None:
-            values = _E4M3[data]
+            values = E4M3[data]
         else:
             data = tiles.swap_nibbles(data) if source.layout.nibbles == "high" else data
-            scales = _E4M3[np.concatenate(list(source.block_scales(band)))].repeat(tiles.BLOCK, 1)
+            scales = E4M3[np.concatenate(list(source.block_scales(band)))].repeat(tiles.BLOCK, 1)
             values = _E2M1[np.stack([data & 15, data >> 4], 2).reshape(band.rows, -1)]
             values = values[:, : weight.matrix.columns] * scales[:, : weight.matrix.columns]
         with np.errstate(over="ignore"):

@@ -29,6 +29,8 @@ class Layout:
     nibbles: str | None  # which nibble holds the even column
     scales: str | None  # "linear", "swizzled" or "mixed"
     evidence: tuple[str, ...]
+    only_scales: str | None = None  # scales in the other order show that another tool wrote the file
+    guessed: bool = False  # the nibble order rests on the tensors' names alone
 
     def __str__(self) -> str:
         parts = [
@@ -51,10 +53,22 @@ def identify(
 ) -> Layout:
     """The first sign that matches decides. `folder`: the weights came with a diffusers config."""
     leaves = {name.rpartition(".")[2] for name in tensors}
-    if found := leaves & {"weight_global_scale", "input_global_scale"}:
+    found = leaves & {"weight_global_scale", "input_global_scale"}
+    modelopt = declared is not None and not declared.swap_nibbles
+    low = [f"the layers have {min(found)} tensors"] if found else []
+    low += ["the quantization_config is ModelOpt's"] * modelopt
+    low += ["the header says `quantization: nvfp4`, as diffusers' BFL quantizer writes"] * header.plain_mark
+    high = ["the layers have comfy_quant tensors"] * ("comfy_quant" in leaves)
+    if header.layers and (naming.original or not declared):  # ModelOpt can write such a list too
+        high.append("the header has ComfyUI's list of layers")
+    if naming.original and not found and recipe and (usual := recipe.original_layout):
+        high += [usual.evidence] * (usual.nibbles == "high")
+    if low and high:
+        return Layout("unknown", None, None, (f"{high[0]}, but {low[0]}",))
+    if found:
         return Layout("LightX2V", "low", "swizzled", (f"the layers have {min(found)} tensors",))
     if "comfy_quant" in leaves:
-        return Layout("ComfyUI", "high", "swizzled", ("the layers have comfy_quant tensors",))
+        return Layout("ComfyUI", "high", "swizzled", (high[0],), "swizzled")
     if header.flat is not None and not naming.original:
         return Layout("SGLang", "low", "linear", ("the header's _quantization_metadata is a flat config",))
     if declared and declared.swap_nibbles:
@@ -67,14 +81,19 @@ def identify(
     if header.layers and declared and not naming.original:
         return Layout("unknown", None, None, ("the config is ModelOpt's, but the header is ComfyUI's",))
     if naming.original and recipe and (usual := recipe.original_layout):
-        return Layout(usual.name, usual.nibbles, usual.scales, (usual.evidence,))
+        return Layout(
+            usual.name, usual.nibbles, usual.scales, (usual.evidence,), usual.scales, not header.layers
+        )
     if header.layers:
-        return Layout("ComfyUI", "high", "swizzled", ("the header has _quantization_metadata.layers alone",))
+        evidence = "the header has _quantization_metadata.layers alone"
+        return Layout("ComfyUI", "high", "swizzled", (evidence,), "swizzled")
     if not naming.original and declared:
         evidence = "the config is ModelOpt's and the header is bare"
         return Layout("ModelOpt", "low", declared.scale_layout or "linear", (evidence,))
     if not naming.original and folder:
-        return Layout("ModelOpt", "low", "linear", ("a diffusers folder with ModelOpt's tensor names",))
+        return Layout(
+            "ModelOpt", "low", "linear", ("a diffusers folder with ModelOpt's tensor names",), "linear"
+        )
     return Layout("unknown", None, None, ("no config, header or tensor says which tool wrote the file",))
 
 
@@ -134,8 +153,12 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def resolve_nibbles(layout: Layout, override: str | None, file: Path, findings: Findings) -> Layout:
+    """For a layout whose scale order is known by now."""
+    if layout.only_scales and layout.scales not in (None, layout.only_scales):
+        conflict = f"{layout.evidence[0]}, but not all the block scales are {layout.only_scales}"
+        layout = Layout("unknown", None, layout.scales, (conflict, *layout.evidence[1:]))
     if override:
-        if layout.nibbles not in (None, override):
+        if not layout.guessed and layout.nibbles not in (None, override):
             cause = f"--nibbles {override} contradicts the {layout.name} layout: {layout.evidence[0]}."
             findings.add("warning", file, None, cause, "Drop the flag if the output looks like static.")
         return replace(layout, nibbles=override).because("nibble order from --nibbles")
@@ -143,6 +166,10 @@ def resolve_nibbles(layout: Layout, override: str | None, file: Path, findings: 
         cause = f"The nibble order is ambiguous: {layout.evidence[0]}, and the bytes are valid either way."
         remedy = "Pass --nibbles low (ModelOpt, SGLang, LightX2V) or --nibbles high (ComfyUI, BFL)."
         findings.add("fault", file, None, cause, remedy)
+    elif layout.guessed:
+        cause = f"The {layout.nibbles} nibble is read first only because {layout.evidence[0]}."
+        remedy = f"Pass --nibbles {layout.nibbles} to confirm it, or the other order if the output is static."
+        findings.add("warning", file, None, cause, remedy)
     return layout
 
 

@@ -11,7 +11,7 @@ from surgery.checkpoint.descriptors import Segment
 from surgery.checkpoint.files.documents import brief, parse_json
 from surgery.checkpoint.files.tensors import FLOATS, Stored
 from surgery.checkpoint.files.values import usable_scale, usable_scales
-from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, fault
+from surgery.checkpoint.findings import Findings, fault
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.architecture import RowMap
 from surgery.checkpoint.source.declared import SUPPORTED
@@ -19,7 +19,7 @@ from surgery.checkpoint.source.layout import Matrix
 
 NVFP4_RANGE = np.float32(6 * 448)
 RECALIBRATE = "Calibrate and export the model again."
-MATCH_CONFIG = "Use the config that came with these weights, or download the checkpoint again."
+MATCH_CONFIG = "The file is complete, but of another model or format. Use the config that came with it."
 _FORMAT_NAMES = {"nvfp4": "nvfp4", "fp8": "fp8", "float8_e4m3fn": "fp8"}
 _REWRITING_LEAVES = ("pre_quant_scale", "svdquant_lora_a", "svdquant_lora_b")  # the codes are not the weight
 _LEAVES = ("weight", "weight_scale", "weight_scale_2", "input_scale", "comfy_quant", *_REWRITING_LEAVES)
@@ -227,9 +227,7 @@ class Reader:
         """LightX2V stores 2688 / amax, and alpha = 1 / (input_global_scale x weight_global_scale)."""
         for leaf in ("weight_scale_2", "input_scale"):
             if extra := self.tensors.get(f"{module}.{leaf}"):
-                raise fault(
-                    extra.file, extra.name, "It is ModelOpt's, among LightX2V's scales.", DOWNLOAD_AGAIN
-                )
+                raise fault(extra.file, extra.name, "It is ModelOpt's, among LightX2V's scales.", SUPPORTED)
         with np.errstate(all="ignore"):
             if f"{module}.input_global_scale" in self.tensors or f"{module}.alpha" in self.tensors:
                 inverse = self.scale(f"{module}.input_global_scale")

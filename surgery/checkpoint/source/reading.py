@@ -13,15 +13,18 @@ from surgery.checkpoint.files.values import usable_scale
 from surgery.checkpoint.findings import Findings, Severity, fault
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.architecture import Architecture
+from surgery.checkpoint.model.config_values import check_bookkeeping
 from surgery.checkpoint.model.from_class import GIVE_TRANSFORMER, describe_class
 from surgery.checkpoint.model.from_recipe import describe_recipe
 from surgery.checkpoint.model.recipe import Recipe, load_recipe, recipe_for_class
 from surgery.checkpoint.source import layout, naming
 from surgery.checkpoint.source.comparing import apply_ignore_list, compare_declared
 from surgery.checkpoint.source.declared import Declared, Header, read_declared, read_metadata
-from surgery.checkpoint.source.ignore import matches
+from surgery.checkpoint.source.ignore import Names
+from surgery.checkpoint.source.kinds import refuse_other_kinds
 from surgery.checkpoint.source.layout import Layout
 from surgery.checkpoint.source.linears import MATCH_CONFIG, RECALIBRATE, Reader
+from surgery.checkpoint.source.magnitudes import report_magnitudes
 from surgery.checkpoint.source.naming import Naming
 from surgery.checkpoint.source.transformer import Source
 from surgery.errors import OptionError
@@ -55,15 +58,18 @@ def read_source(transformer: Transformer, overrides: Overrides, findings: Findin
         config = transformer.config
         model = _describe(config, overrides.recipe, file)  # first, since other models have other files
         weights = transformer.read_weights()
+        refuse_other_kinds(weights.tensors)
         names = naming.find_naming(weights.tensors, model, weights.files[0])
     else:
         weights = transformer.read_weights()
+        refuse_other_kinds(weights.tensors)
         file = weights.files[0]
         recipe, names = naming.recognize(weights.tensors, overrides.recipe, file)
         config = naming.infer_config(recipe, names, weights.tensors, file)
         cause = "There is no config, so the architecture is inferred from the tensors."
         findings.add("note", file, None, cause, "--config gives another.")
         model = describe_recipe(recipe, config, file)
+    check_bookkeeping(config, file, findings)
     known = (*model.settings, *(model.recipe.unused if model.recipe else ()), "quantization_config")
     for key in config:
         if key not in known and not key.startswith("_"):
@@ -87,14 +93,15 @@ def read_source(transformer: Transformer, overrides: Overrides, findings: Findin
     _resolve_layout(source, overrides, file, findings)
     apply_ignore_list(source, findings)
     compare_declared(source, findings)
+    report_magnitudes(source, findings)
     return source
 
 
 def _resolve_layout(source: Source, overrides: Overrides, file: Path, findings: Findings) -> None:
     found, declared = source.layout, source.declared
     if matrices := list(dict.fromkeys(p.matrix for p in source.quantized.values() if p.matrix)):
-        found = layout.resolve_nibbles(found, overrides.nibbles, source.weights.files[0], findings)
-        source.layout, source.orders = layout.resolve_scales(found, matrices, overrides.scales, findings)
+        found, source.orders = layout.resolve_scales(found, matrices, overrides.scales, findings)
+        source.layout = layout.resolve_nibbles(found, overrides.nibbles, source.weights.files[0], findings)
     else:
         source.layout = Layout(found.name, None, None, (*found.evidence, "no NVFP4 layer was read"))
     if declared is None and found.name in ("ModelOpt", "unknown"):
@@ -182,11 +189,12 @@ def _read_attention(source: Source, reader: Reader, names: Naming) -> None:
 def _report_unused(reader: Reader, model: Architecture, names: Naming) -> None:
     borrowed = [pattern for part in model.borrowed for pattern in (part, f"{part}.*")]
     stray = (*STRAY, *(model.recipe.stray if model.recipe else ()), *borrowed)
+    known, _ = Names(name.removeprefix(names.prefix) for name in reader.unused).match(stray)
     for name, tensor in reader.unused.items():
-        if any(matches(pattern, name.removeprefix(names.prefix)) for pattern in stray):
+        if name.removeprefix(names.prefix) in known:
             reader.findings.add(
                 "note", tensor.file, name, "This known stray tensor is left out.", "Nothing reads it."
             )
         else:
-            cause = "Nothing in the model uses this tensor; it may be renamed, or belong to another model."
+            cause = f"{model.model_class} has no such tensor; it may be renamed, or belong to another model."
             reader.findings.add("fault", tensor.file, name, cause, MATCH_CONFIG)

@@ -10,11 +10,12 @@ import numpy as np
 from surgery.checkpoint.descriptors import Segment
 from surgery.checkpoint.files.tensors import Weights
 from surgery.checkpoint.files.values import finite_chunks
+from surgery.checkpoint.files.zeros import ZeroRuns
 from surgery.checkpoint.findings import Findings
-from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.architecture import Architecture
 from surgery.checkpoint.source.block_scales import block_scale_bands
 from surgery.checkpoint.source.declared import Declared
+from surgery.checkpoint.source.holes import FEWEST_BLOCKS, report_holes, report_zero_scales
 from surgery.checkpoint.source.layout import Layout, Matrix
 from surgery.checkpoint.source.linears import Packed, Rows
 
@@ -37,10 +38,16 @@ class Source:
     orders: dict[Matrix, str] = field(default_factory=dict)
     amax: dict[str, np.ndarray] = field(default_factory=dict)  # Q, K and V, by attention module
     repaired: dict[Segment, int] = field(default_factory=dict)  # the NaN block scales that were read
+    zeros: ZeroRuns = field(default_factory=ZeroRuns)  # in the data that was read
+    zero_scales: set[Matrix] = field(default_factory=set)  # those that were read and have many
 
     @property
     def quantized(self) -> ChainMap[str, Packed]:
         return ChainMap(self.decoded, self.packed)
+
+    def chunks(self, part: Rows) -> Iterator[np.ndarray]:
+        """The bytes of `part`, some rows at a time, checked."""
+        return finite_chunks(part.tensor, part.rows, self.zeros)
 
     def block_scales(self, segment: Segment) -> Iterator[np.ndarray]:
         """A segment's NVFP4 block scales, some rows at a time: checked, row-major and without padding."""
@@ -51,11 +58,19 @@ class Source:
         for rows in linear.codes.of(segment).rows:
             for band, count in block_scale_bands(matrix.scales, swizzled, rows, matrix.blocks, self.repair):
                 repaired += count
+                if band.min() == 0 and band.size - np.count_nonzero(band) >= min(FEWEST_BLOCKS, band.size):
+                    self.zero_scales.add(matrix)
                 yield band
         if repaired:
             self.repaired[segment] = repaired
 
     def report_repairs(self, findings: Findings) -> None:
+        """Reports what reading the bulk of the data showed: repaired scales, and zeros out of place."""
+        with findings.collect():
+            report_holes(self.weights, self.zeros, self.orders, findings)
+        for matrix in (matrix for matrix in self.orders if matrix in self.zero_scales):
+            with findings.collect():
+                report_zero_scales(matrix, self.orders[matrix], findings)
         for name, linear in self.quantized.items():
             count = sum(count for segment, count in self.repaired.items() if segment.name == name)
             if linear.matrix and count:
@@ -64,19 +79,18 @@ class Source:
                 findings.add("warning", scales.file, scales.name, cause, "The source stays as it is.")
 
     def scan(self, findings: Findings, advance: Callable[[int], object]) -> None:
-        """Reads every value that can be wrong. Any byte is a valid pair of NVFP4 codes."""
+        """Reads every value, as a conversion does."""
         self.repaired.clear()
         parts = list(self.dense.values())
         for name, linear in self.quantized.items():
-            parts += linear.low_rank or ()
+            parts += [linear.codes, *(linear.low_rank or ())]
             if linear.matrix is None:
-                parts.append(linear.codes)
                 continue
             with findings.collect():
                 for band in self.block_scales(Segment(name, linear.codes.shape[0])):
-                    advance(band.size * (1 + tiles.BLOCK // 2))
+                    advance(band.size)
         for part in parts:
             with findings.collect():
-                for chunk in finite_chunks(part.tensor, part.rows):
+                for chunk in self.chunks(part):
                     advance(chunk.size)
         self.report_repairs(findings)
