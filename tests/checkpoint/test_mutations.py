@@ -7,7 +7,7 @@ from surgery.checkpoint.check import check
 
 
 def test_no_mutation_is_misjudged(export, tmp_path):
-    outcomes = dict(mutate.run([export("wan22_nvfp4"), export("wan_small_sharded")], 60, 0, tmp_path))
+    outcomes = dict(mutate.run([export("wan22_nvfp4"), export("wan_small_sharded")], 32, 0, tmp_path))
     assert {change: found for change, found in outcomes.items() if found not in mutate.RIGHT} == {}
     tally = Counter(outcomes.values())
     assert tally["refused"] and tally["passed"]

@@ -170,7 +170,7 @@ def test_comfyuis_marks_under_modelopts_config(editable):
         ({"transformer_2": None}, "fault", "[library, class]"),
         ({"transformer": ["diffusers", "WinTransformer3DModel"]}, "fault", "is WanTransformer3DModel"),
         ({"transformer": ["diffusers", "FluxTransformer2DModel"]}, "warning", "its folder holds"),
-        ({"scheduler": ["diffusers", "UniPCScheduler"]}, "fault", "diffusers lacks"),
+        ({"scheduler": ["diffusers", "UniPCScheduler"]}, "fault", "has no class"),
         ({"_class_name": "WanPipelin"}, "fault", "is WanPipeline"),
         ({"_class_name": "FluxPipeline"}, "warning", "takes no 'transformer_2'"),
     ],
