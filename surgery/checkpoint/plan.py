@@ -60,8 +60,7 @@ def _against_merging(source: Source, merge: Merge) -> str:
 def _layer(source: Source, name: str, merge: Merge) -> Layer:
     member = merge.linears[0]
     first = source.packed[member]
-    calibrated = first.input_scale is not None
-    reason = "ignored" if member in source.ignored else "" if calibrated else "no calibrated input_scale"
+    reason = "ignored" if member in source.ignored else ""
     scales = [source.packed[segment.name].weight_scales(segment) for segment in merge.segments]
     return Layer(
         name=name,
@@ -69,7 +68,7 @@ def _layer(source: Source, name: str, merge: Merge) -> Layer:
         in_features=source.model.linears[member][1],
         segments=merge.segments,
         bias=source.model.keeps_bias(member),
-        calibrated=calibrated,
+        calibrated=first.input_scale is not None,
         quantize_input=not reason,
         uniform=all((part == scales[0][0]).all() for part in scales),
         smoothing=first.smoothing is not None,
