@@ -10,6 +10,8 @@ from surgery.options import CHOICES, Options, suggestion
 from surgery.resources import user_path
 
 SOURCE = "a pipeline folder, a transformer or ControlNet folder, a single file, or a Hub id"
+FORMATS = ("fp8", "nvfp4")
+ALGORITHMS = ("hessian", "mse", "max")
 EPILOG = "Exit status: 0 fine (warnings allowed), 1 the checkpoint or the run is at fault, 2 wrong usage."
 
 
@@ -158,6 +160,8 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     add("src", metavar="SRC", help="a BF16 pipeline: a folder or a Hub id")
     _output(parser)
     add("--prompts", type=user_path, required=True, metavar="FILE", help="calibration prompts, one a line")
+    add("--format", choices=FORMATS, default="nvfp4", help="of weights and activations (default: nvfp4)")
+    add("--algorithm", choices=ALGORITHMS, help="how NVFP4's block scales are chosen (default: hessian)")
     add("--ignore", action="append", default=[], metavar="PATTERN", help="spare more layers: 'blocks.5.*'")
     add("--keep-export", action="store_true", help="keep ModelOpt's own export at OUT.modelopt")
     _recipe(parser)

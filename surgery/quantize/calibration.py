@@ -3,30 +3,24 @@
 import contextlib
 import importlib.util
 import io
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 from tqdm.auto import tqdm
 
 from surgery.errors import OptionError, SurgeryError
 from surgery.formats import BLOCK
+from surgery.quantize.inputs import watch_inputs
+from surgery.quantize.method import Method
+from surgery.quantize.scales import search_block_scales, share_scales
 
 NVFP4: dict[str, Any] = {
     "num_bits": (2, 1),
     "block_sizes": {-1: BLOCK, "type": "dynamic", "scale_bits": (4, 3)},
 }
 E4M3: dict[str, Any] = {"num_bits": (4, 3), "axis": None}
-
-
-@dataclass(frozen=True)
-class Calibration:
-    components: list[str]
-    shared_inputs: list[list[nn.Module]]  # each group of quantized linears that read one tensor
-    unreached: list[str]  # linears left unquantized for want of a range, as `component.name`
+QUANTIZERS = {"nvfp4": NVFP4, "fp8": E4M3}
 
 
 def require_modelopt() -> None:
@@ -38,8 +32,13 @@ def require_modelopt() -> None:
         )
 
 
-def calibrate(pipe: Any, layers: dict[str, list[str]], calls: list[dict[str, Any]], seed: int) -> Calibration:
-    """Max calibration, as in NVIDIA's example: every step runs unquantized while the ranges are recorded."""
+def calibrate(
+    pipe: Any, layers: dict[str, list[str]], calls: list[dict[str, Any]], seed: int, method: Method
+) -> list[str]:
+    """Runs every step unquantized while the ranges are recorded, as NVIDIA's example does, then sets scales.
+
+    Returns the linears that are left unquantized for want of a range, as `component.name`.
+    """
     import modelopt.torch.quantization as mtq
     import modelopt.torch.quantization.plugins.diffusion.diffusers  # noqa: F401  ModelOpt hides its failure
 
@@ -59,12 +58,13 @@ def calibrate(pipe: Any, layers: dict[str, list[str]], calls: list[dict[str, Any
     }
     rules = [
         {"quantizer_name": quantizer, "cfg": number_format}
-        for owners, number_format in ((own, NVFP4), (attention, E4M3))
+        for owners, number_format in ((own, QUANTIZERS[method.format]), (attention, E4M3))
         for names in owners.values()
         for quantizer in names
     ]
     config = {"quant_cfg": [{"quantizer_name": "*", "enable": False}, *rules], "algorithm": "max"}
-    with _watch_inputs(list(linears.values())) as readers, contextlib.redirect_stdout(io.StringIO()):
+    watch = watch_inputs(linears.values(), with_hessians=method.algorithm == "hessian")
+    with watch as inputs, contextlib.redirect_stdout(io.StringIO()):
         mtq.quantize(models, config, lambda _: _denoise(pipe, models, calls, seed))
 
     modules = dict(models.named_modules())
@@ -80,13 +80,13 @@ def calibrate(pipe: Any, layers: dict[str, list[str]], calls: list[dict[str, Any
     for component, names in layers.items():
         if all(f"{component}.{name}" in without_range for name in names):
             raise SurgeryError(f"No linear of the {component} saw an input, so nothing was written.")
-    quantized = {layer for name, layer in linears.items() if name not in without_range}
-    groups = [[layer for layer in group if layer in quantized] for group in readers]
-    return Calibration(
-        components=list(layers),
-        shared_inputs=[group for group in groups if len(group) > 1],
-        unreached=[name for name in linears if name in without_range],
-    )
+    if method.format == "nvfp4":
+        quantized = {layer: name for name, layer in linears.items() if name not in without_range}
+        share_scales(inputs.readers, quantized)
+        if method.algorithm != "max":
+            for layer in tqdm(quantized, desc="Searching scales", unit="layer", disable=None):
+                search_block_scales(layer, inputs.hessians.get(layer), inputs.devices[layer])
+    return [name for name in linears if name in without_range]
 
 
 def _denoise(pipe: Any, models: nn.ModuleDict, calls: list[dict[str, Any]], seed: int) -> None:
@@ -113,23 +113,3 @@ def _denoise(pipe: Any, models: nn.ModuleDict, calls: list[dict[str, Any]], seed
                 for name, model in models.items():
                     if model not in ran:
                         raise OptionError(f"No denoising step reached the {name}. Calibrate with more steps.")
-
-
-@contextlib.contextmanager
-def _watch_inputs(linears: list[nn.Module]) -> Iterator[list[list[nn.Module]]]:
-    """Groups `linears` by the tensor that each reads in its first call. No tensor is kept alive."""
-    groups: list[list[nn.Module]] = []
-    readers = WeakIdKeyDictionary()
-
-    def first_call(layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
-        hooks.pop(layer).remove()
-        if args[0] not in readers:
-            groups.append(readers.setdefault(args[0], []))
-        readers[args[0]].append(layer)
-
-    hooks = {layer: layer.register_forward_pre_hook(first_call) for layer in linears}
-    try:
-        yield groups
-    finally:
-        for hook in hooks.values():
-            hook.remove()

@@ -1,34 +1,31 @@
 """Has ModelOpt export a calibrated pipeline, into a hidden folder beside the output."""
 
 import contextlib
-import functools
 import io
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import nn
 
 from surgery.checkpoint.files.notices import is_notice
 from surgery.checkpoint.files.staging import DestinationError, locked
 from surgery.formats import BLOCK
-from surgery.quantize.calibration import Calibration
 from surgery.quantize.layers import borrowed_parts
 
-PACKED_BYTES_PER_WEIGHT = 0.5 + 1 / BLOCK
+BYTES_PER_WEIGHT = {"nvfp4": 0.5 + 1 / BLOCK, "fp8": 1}
 
 
-def export_bytes(pipe: Any, layers: dict[str, list[str]]) -> float:
+def export_bytes(pipe: Any, layers: dict[str, list[str]], format: str) -> float:
     models = [part for part in pipe.components.values() if isinstance(part, nn.Module)]
     weights = [
         getattr(pipe, component).get_parameter(f"{name}.weight")
         for component, names in layers.items()
         for name in names
     ]
-    saved = sum(weight.nbytes - weight.numel() * PACKED_BYTES_PER_WEIGHT for weight in weights)
+    saved = sum(weight.nbytes - weight.numel() * BYTES_PER_WEIGHT[format] for weight in weights)
     return sum(parameter.nbytes for model in models for parameter in model.parameters()) - saved
 
 
@@ -56,7 +53,7 @@ def workspace(out: Path, size: float) -> Iterator[Path]:
         raise DestinationError(f"Quantizing into {out} failed: {error}") from error
 
 
-def export(pipe: Any, calibration: Calibration, folder: Path, source: Path | None) -> None:
+def export(pipe: Any, components: Iterable[str], folder: Path, source: Path | None) -> None:
     """Packs the calibrated models in place, and writes the pipeline with the notices of its `source`."""
     from modelopt.torch.export import export_hf_checkpoint, unified_export_hf
 
@@ -64,30 +61,17 @@ def export(pipe: Any, calibration: Calibration, folder: Path, source: Path | Non
     for component, model in pipe.components.items():
         for name in borrowed_parts(component, model) if model is not None else ():
             setattr(model, name, None)  # the pipeline lends it again when it is loaded
-    for component in calibration.components:
+    for component in components:
         model = getattr(pipe, component)
         model.to(model.device)  # under offload, ranges are recorded on the GPU
-    # To give q, k and v one scale, ModelOpt watches a forward call on made-up inputs. It can make those up
-    # for a few classes only; for the others it skips the merge, or raises. It has no argument for the call.
-    dummy_call = mock.patch.object(
-        unified_export_hf,
-        "generate_diffusion_dummy_forward_fn",
-        lambda model: functools.partial(_feed_groups, model, calibration.shared_inputs),
+    # q, k and v share their scales already. ModelOpt would look for them in a call on made-up inputs, which
+    # raises for some classes, and it has no argument to skip that.
+    no_call = mock.patch.object(
+        unified_export_hf, "generate_diffusion_dummy_forward_fn", lambda _: lambda: None
     )
-    with dummy_call, contextlib.redirect_stdout(io.StringIO()):
+    with no_call, contextlib.redirect_stdout(io.StringIO()):
         export_hf_checkpoint(pipe, export_dir=folder, export_attention_quantizers=True)
     pipe.save_config(folder)  # ModelOpt copies the source's index, which misses a replaced scheduler
     for path in source.iterdir() if source else ():
         if is_notice(path.name) and path.is_file():
             shutil.copyfile(path, folder / path.name)
-
-
-def _feed_groups(model: nn.Module, groups: list[list[nn.Module]]) -> None:
-    """Calls the model's linears that shared an input during calibration with one tensor again."""
-    own = set(model.modules())
-    for group in groups:
-        members = [layer for layer in group if layer in own]
-        if members:
-            row = torch.zeros_like(members[0].get_parameter("weight")[:1])
-            for layer in members:
-                layer(row)

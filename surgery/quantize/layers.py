@@ -21,7 +21,9 @@ from surgery.formats import BLOCK
 CONTROLNET = "controlnet"
 
 
-def choose_layers(pipe: Any, recipe: str | Path | None, ignore: Sequence[str]) -> dict[str, list[str]]:
+def choose_layers(
+    pipe: Any, recipe: str | Path | None, ignore: Sequence[str], format: str = "nvfp4"
+) -> dict[str, list[str]]:
     """The names of the linears to quantize, for each component that has any. Changes nothing."""
     if isinstance(getattr(getattr(pipe, CONTROLNET, None), "nets", None), nn.ModuleList):
         raise OptionError("The pipeline has several ControlNets. Quantize with one ControlNet at a time.")
@@ -44,7 +46,8 @@ def choose_layers(pipe: Any, recipe: str | Path | None, ignore: Sequence[str]) -
         if given and given.model_class != kind:
             raise OptionError(f"The recipe does not describe a {kind}. Spare layers with `ignore` instead.")
         linears = dict(_own_linears(component, model))
-        own = given or recipe_for_class(kind)
+        # A built-in recipe spares the blocks that 4 bits would harm.
+        own = given or (recipe_for_class(kind) if format == "nvfp4" else None)
         chosen = _by_recipe(linears, own) if own else _in_blocks(linears, model)
         for pattern in ignore:
             spared = {name for name in linears if _covers(pattern.removeprefix(f"{component}."), name)}
@@ -122,7 +125,7 @@ def _by_recipe(linears: dict[str, nn.Linear], recipe: Recipe) -> list[str]:
 
 
 def _in_blocks(linears: dict[str, nn.Linear], model: Any) -> list[str]:
-    """The rule without a recipe: the linears of the repeated blocks, if NVFP4 can hold their width."""
+    """The rule without a recipe: the linears of the repeated blocks, if the kernels take their width."""
     structure = describe_class(type(model).__name__, dict(model.config), "The pipeline")
     blocks = {block for block in structure.blocks if _in_own_list(block, model)}
     return [

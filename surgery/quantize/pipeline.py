@@ -20,6 +20,7 @@ from surgery.options import keywords, refuse_unknown
 from surgery.quantize.calibration import calibrate, require_modelopt
 from surgery.quantize.export import export, export_bytes, workspace
 from surgery.quantize.layers import choose_layers
+from surgery.quantize.method import choose_method
 from surgery.resources import user_path
 
 
@@ -28,6 +29,8 @@ def quantize_pipeline(
     out: str | os.PathLike[str],
     prompts: Sequence[str | Mapping[str, Any]],
     *,
+    format: str = "nvfp4",
+    algorithm: str | None = None,
     ignore: Sequence[str] = (),
     keep_export: bool = False,
     force: bool = False,
@@ -41,6 +44,9 @@ def quantize_pipeline(
 
     Args:
         prompts: one pipeline call each: a prompt, or that call's own keyword arguments.
+        format: "nvfp4" or "fp8", for weights and activations.
+        algorithm: how NVFP4's block scales are chosen: "hessian" (the default) for the least error in each
+            layer's output, "mse" for the least in its weights, or "max". FP8 takes only "max".
         ignore: more modules to spare, such as `blocks.5` or `*.ffn.net.2`. A pattern that starts with
             a component, such as `controlnet` or `transformer_2.blocks.5`, applies to that one alone.
         keep_export: keep ModelOpt's own export, as `<out>.modelopt`.
@@ -49,19 +55,20 @@ def quantize_pipeline(
         arguments: passed to every call, such as `height` or `num_inference_steps`.
     """
     require_modelopt()
+    method = choose_method(format, algorithm)
     if isinstance(prompts, str | Mapping) or isinstance(ignore, str) or not prompts:
         raise OptionError("`prompts` must be a list with at least one entry, and `ignore` a list.")
     calls = [arguments | ({"prompt": call} if isinstance(call, str) else dict(call)) for call in prompts]
-    layers = choose_layers(pipe, recipe, ignore)
+    layers = choose_layers(pipe, recipe, ignore, format)
     if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(pipe.__call__).parameters.values()):
         own = keywords(quantize_pipeline)
         refuse_unknown((name for call in calls for name in call), (*own, *keywords(pipe.__call__)))
     source = Path(pipe.name_or_path) if pipe.name_or_path and os.path.isdir(pipe.name_or_path) else None
     target = check_output(out, source, keep_export, force)
 
-    with workspace(target, export_bytes(pipe, layers)) as folder:
-        calibration = calibrate(pipe, layers, calls, seed)
-        export(pipe, calibration, folder, source)
+    with workspace(target, export_bytes(pipe, layers, format)) as folder:
+        unreached = calibrate(pipe, layers, calls, seed, method)
+        export(pipe, layers, folder, source)
         kept = _export_path(target)
         if keep_export:
             folder = folder.rename(kept)
@@ -78,7 +85,7 @@ def quantize_pipeline(
             ) from error
     cause = "Calibration gave this linear no range, so it is not quantized."
     remedy = "To quantize it, calibrate with calls that use it."
-    spared = [Finding("warning", str(out), name, cause, remedy) for name in calibration.unreached]
+    spared = [Finding("warning", str(out), name, cause, remedy) for name in unreached]
     return dataclasses.replace(report, findings=(*report.findings, *spared))
 
 

@@ -18,6 +18,7 @@ from surgery.errors import CheckpointError, SurgeryError
 from surgery.families import component_dtypes
 from surgery.options import HUB_OPTIONS, also_takes
 from surgery.quantize.calibration import require_modelopt
+from surgery.quantize.method import choose_method
 from surgery.quantize.pipeline import check_output, quantize_pipeline
 from surgery.resources import user_path
 
@@ -28,6 +29,8 @@ def quantize_source(
     out: str | os.PathLike[str],
     *,
     prompts: Path,
+    format: str = "nvfp4",
+    algorithm: str | None = None,
     ignore: Sequence[str] = (),
     keep_export: bool = False,
     force: bool = False,
@@ -47,6 +50,7 @@ def quantize_source(
 ) -> Report:
     """`quantize_pipeline` for a folder or Hub id and a file of prompts. The pipeline runs in BF16."""
     require_modelopt()
+    choose_method(format, algorithm)
     lines = read_prompts(user_path(prompts))
     place = choose_device(device)
     check_output(out, user_path(src) if os.path.exists(user_path(src)) else None, keep_export, force)
@@ -70,7 +74,9 @@ def quantize_source(
         else:
             pipe.to(place)
         options: dict[str, Any] = dict(ignore=ignore, keep_export=keep_export, force=force, recipe=recipe)
-        return quantize_pipeline(pipe, out, lines, seed=seed, **options, **arguments)
+        return quantize_pipeline(
+            pipe, out, lines, format=format, algorithm=algorithm, seed=seed, **options, **arguments
+        )
     except torch.OutOfMemoryError as error:
         raise SurgeryError(f"{place} ran out of memory. Try --offload, or a smaller size.") from error
 
