@@ -1,11 +1,12 @@
 """The command line's grammar. Each option is named after the parameter that receives it."""
 
 import argparse
-import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from surgery import __version__
+from surgery.cli import values
 from surgery.options import CHOICES, Options, suggestion
 from surgery.resources import user_path
 
@@ -37,6 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"dit-surgery {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, declare in (
+        ("generate", "draw a picture or a video from a prompt", _generate),
         ("check", "report every fault in a source or re-packed checkpoint", _check),
         ("convert", "check a checkpoint and re-pack it for the kernels", _convert),
         ("inspect", "show the level of support, what is fused and why, and the sizes", _check),
@@ -52,18 +54,6 @@ def make_parser() -> argparse.ArgumentParser:
             )
         )
     return parser
-
-
-def _positive(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"expected a positive integer, found {text!r}")
-    return int(text)
-
-
-def _gigabytes(text: str) -> float:
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or math.isinf(float(text)):
-        raise argparse.ArgumentTypeError(f"expected a number of gigabytes, found {text!r}")
-    return float(text)
 
 
 def _json(parser: argparse.ArgumentParser) -> None:
@@ -113,6 +103,22 @@ def _reading(parser: argparse.ArgumentParser) -> None:
     _hub(parser)
 
 
+def _modes(add: Callable[..., object]) -> None:
+    for name in ("activations", "attention", "gemm"):
+        add(f"--{name}", choices=CHOICES[name], default=getattr(Options, name))
+
+
+def _call(parser: argparse.ArgumentParser, title: str) -> None:
+    add = parser.add_argument_group(f"{title} (default: the pipeline's own settings)").add_argument
+    for name in ("steps", "height", "width", "frames"):
+        add(f"--{name}", type=values.positive, metavar="N")
+    add("--guidance", type=values.number, metavar="SCALE")
+    add("--negative-prompt", type=values.prompt, metavar="TEXT")
+    add("--image", type=user_path, metavar="FILE", help="the first frame, or the picture to edit")
+    add("--control-image", type=user_path, metavar="FILE", help="the condition, for a ControlNet pipeline")
+    add("--seed", type=values.seed, default=0, metavar="N", help="default: 0")
+
+
 def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("src", metavar="SRC", help=SOURCE)
     _reading(parser)
@@ -131,9 +137,8 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add("--subfolder", metavar="NAME", help="default: every transformer")
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--device", help="default: the GPU if there is one")
-    for name in ("activations", "attention", "gemm"):
-        add(f"--{name}", choices=CHOICES[name], default=getattr(Options, name))
-    add("--tokens", type=_positive, metavar="N", help="tokens of the random input (default: 256)")
+    _modes(add)
+    add("--tokens", type=values.positive, metavar="N", help="tokens of the random input (default: 256)")
     add(
         "--inputs",
         type=user_path,
@@ -142,7 +147,7 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     )
     add("--reference", metavar="BF16_MODEL", help="rank the layers by the error that they add to this model")
     add("--plot", type=user_path, metavar="FILE.png", help="draw that ranking")
-    add("--top", type=_positive, default=20, metavar="N", help="rows of the ranking (default: 20)")
+    add("--top", type=values.positive, default=20, metavar="N", help="rows of the ranking (default: 20)")
 
 
 def _doctor(parser: argparse.ArgumentParser) -> None:
@@ -152,7 +157,7 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
 
 def _prune(parser: argparse.ArgumentParser) -> None:
     help_text = "keep the most recent entries, up to this size (default: none)"
-    parser.add_argument("--keep-gb", type=_gigabytes, default=0, metavar="GB", help=help_text)
+    parser.add_argument("--keep-gb", type=values.gigabytes, default=0, metavar="GB", help=help_text)
 
 
 def _quantize(parser: argparse.ArgumentParser) -> None:
@@ -165,14 +170,31 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     add("--ignore", action="append", default=[], metavar="PATTERN", help="spare more layers: 'blocks.5.*'")
     add("--keep-export", action="store_true", help="keep ModelOpt's own export at OUT.modelopt")
     _recipe(parser)
-    add = parser.add_argument_group("calibration (default: the pipeline's own settings)").add_argument
-    for name in ("steps", "height", "width", "frames"):
-        add(f"--{name}", type=_positive, metavar="N")
-    add("--guidance", type=float, metavar="SCALE")
-    add("--negative-prompt", metavar="TEXT")
-    add("--image", type=user_path, metavar="FILE", help="the first frame, or the picture to edit")
-    add("--control-image", type=user_path, metavar="FILE", help="the condition, for a ControlNet pipeline")
-    add("--seed", type=int, default=0)
+    _call(parser, "calibration")
+    add = parser.add_argument_group("execution").add_argument
     add("--device", help="default: the GPU if there is one")
     add("--offload", action="store_true", help="keep idle components on the CPU")
     _hub(parser, subfolder=False)
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CKPT", help="a pipeline: a folder or a Hub id")
+    add("prompt", type=values.prompt, metavar="PROMPT")
+    kinds = "a picture (.png .jpg .webp) or a video (.mp4 .webp .gif)"
+    add("--out", type=user_path, required=True, metavar="FILE", help=kinds)
+    add("--fps", type=values.positive, metavar="N", help="of the file (default: the pipeline's rate, or 16)")
+    _call(parser, "generation")
+
+    add = parser.add_argument_group("LoRA (repeatable; on the Hub, owner/name/file.safetensors)").add_argument
+    lora: dict[str, Any] = dict(type=values.lora, action="append", default=[], metavar="FILE[:STRENGTH]")
+    add("--lora", **lora, help="for the transformer; of two experts, the high-noise one")
+    add("--lora-2", **lora, help="for the low-noise expert")
+
+    add = parser.add_argument_group("execution").add_argument
+    add("--device", help="default: the GPU if there is one; under torchrun, this rank's")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    _modes(add)
+    add("--offload", choices=("model", "group", "sequential"), help="from the fastest to the smallest")
+    add("--cuda-graph", action="store_true", help="capture the step as a CUDA graph")
+    _hub(parser)

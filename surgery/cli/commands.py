@@ -7,7 +7,17 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+
+
+def generate(out: Path, **options: Any) -> int:
+    from surgery.checkpoint.findings import printable
+    from surgery.generate.command import generate
+
+    if generate(out=out, **options):
+        _announce(f"Wrote {printable(out, 4000)}")
+    return 0
 
 
 def check(as_json: bool, **options: Any) -> int:

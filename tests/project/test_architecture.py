@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 TREE = {path.relative_to(ROOT).as_posix(): path.read_text() for path in ROOT.glob("surgery/**/*.py")}
 
 LAYERS = ("runtime", "families", "engine", "ops", "cuda")  # each may import those after it
-COMMANDS = ("cli", "verify", "quantize")
+COMMANDS = ("cli", "generate", "verify", "quantize")
 FREE_OF_HOSTS = ("engine", "ops", "cuda")
 HOSTS = ("diffusers", "accelerate", "peft")
 

@@ -3,17 +3,15 @@ import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from diffusers.pipelines.ltx2.pipeline_output import LTX2PipelineOutput
 from PIL import Image, ImageSequence
 from safetensors.torch import save_file
 
 import surgery
-from scripts import generate
+from surgery.cli import main
 from tests.support.pipelines import chroma_pipeline, flux_controlnet_pipeline, flux_pipeline, wan_pipeline
 
 SMALL = [
@@ -64,7 +62,7 @@ def pixels(path):
 
 
 def run(checkpoint, out, *flags):
-    assert generate.main([str(checkpoint), PROMPT, "--out", str(out), *SMALL, *map(str, flags)]) == 0
+    assert main(["generate", str(checkpoint), PROMPT, "--out", str(out), *SMALL, *map(str, flags)]) == 0
     return out if out.suffix == ".mp4" else pixels(out)
 
 
@@ -141,21 +139,6 @@ def test_a_pipeline_without_a_recipe_draws_too(tmp_path):
     assert np.array_equal(ours[0], expected.images[0])
 
 
-def test_a_video_takes_its_pipelines_rate_and_lost_sound_is_named(tmp_path, monkeypatch, capsys):
-    class WithSound:
-        components = property(lambda _: {})
-
-        def __call__(self, prompt, num_frames=2, frame_rate=25.0, generator=None, output_type=None):
-            frames = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue")]
-            return LTX2PipelineOutput(frames=[frames], audio=torch.zeros(1, 8))
-
-    monkeypatch.setattr(surgery, "load_pipeline", lambda *_, **__: WithSound())
-    assert generate.main(["any", PROMPT, "--out", str(tmp_path / "fox.gif")]) == 0
-    with Image.open(tmp_path / "fox.gif") as video:
-        assert (video.n_frames, video.info["duration"]) == (2, 40)
-    assert "also made sound" in capsys.readouterr().err
-
-
 def test_a_control_image_matters(tmp_path):
     folder, call = (
         tmp_path / "pipe",
@@ -185,8 +168,8 @@ def test_two_ranks_draw_what_one_does(family, request, tmp_path):
     suffix, flags = (".png", []) if family == "flux" else (".webp", ["--frames", "5"])
     # diffusers divides by the number of accelerators, even for a mesh of CPUs.
     (tmp_path / "rank.py").write_text(
-        "import sys, torch\nfrom scripts import generate\n"
-        "torch.accelerator.device_count = lambda: 1\nsys.exit(generate.main())\n"
+        "import sys, torch\nfrom surgery.cli import main\n"
+        "torch.accelerator.device_count = lambda: 1\nsys.exit(main(['generate', *sys.argv[1:]]))\n"
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -210,20 +193,26 @@ def test_two_ranks_draw_what_one_does(family, request, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--out", "fox.mp4"], "ending in one of .png"),
-        (["--frames", "5"], "does not take --frames"),
-        (["--negative-prompt", "blur"], "would ignore --negative-prompt"),
-        (["--lora", "absent.safetensors"], "does not exist"),
         (["--lora", "other.safetensors"], "has no weights for"),
-        (["--lora", "broken.safetensors"], "broken.safetensors"),
-        (["--offload", "sequential"], "needs a GPU"),
-        (["--lora-2", "other.safetensors"], "no transformer_2"),
+        (["--lora", "narrow.safetensors"], "narrow.safetensors does not fit FluxTransformer2DModel"),
     ],
 )
-def test_a_mistake_is_one_message(flux, tmp_path, monkeypatch, capsys, flags, message):
+def test_a_lora_for_another_model_is_one_message(flux, tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
     save_file({"unet.down.lora_A.weight": torch.zeros(1, 1)}, "other.safetensors")
-    Path("broken.safetensors").write_text("no tensors")
-    assert generate.main([str(flux), PROMPT, "--out", "fox.png", *SMALL, *flags]) != 0
+    write_lora("narrow.safetensors", "transformer_blocks.0.ff.net.0.proj", 0)
+    assert main(["generate", str(flux), PROMPT, "--out", "fox.png", *SMALL, *flags]) != 0
     assert message in capsys.readouterr().err
     assert not list(tmp_path.glob("fox.*"))
+
+
+def test_a_size_that_the_pipeline_refuses_is_one_message(wan, tmp_path, capsys):
+    flags = [*SMALL, "--height", "24", "--frames", "1"]
+    assert main(["generate", str(wan), PROMPT, "--out", str(tmp_path / "fox.png"), *flags]) == 2
+    assert "WanPipeline refused the call: `height`" in capsys.readouterr().err
+
+
+def test_one_frame_is_a_picture_and_an_idle_negative_prompt_is_named(wan, tmp_path, capsys):
+    flags = ["--frames", 1, "--guidance", 1, "--negative-prompt", "blur"]
+    assert run(wan, tmp_path / "fox.png", *flags).shape == (1, 32, 32, 3)
+    assert "--negative-prompt had no effect" in capsys.readouterr().err

@@ -1,0 +1,116 @@
+"""Learns from a pipeline's index and signatures what it can draw, before any weights are fetched."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+
+from surgery.calls import call_arguments, parameter_for
+from surgery.checkpoint.files import hub
+from surgery.checkpoint.files.components import TRANSFORMERS
+from surgery.checkpoint.files.documents import read_json
+from surgery.checkpoint.files.folders import INDEX
+from surgery.errors import CheckpointError, OptionError
+from surgery.options import keywords
+
+DEFAULT_FPS = 16
+VIDEO_PARAMETERS = {"num_frames", "frames", "video_length"}
+# diffusers' names for a pipeline that starts the same models from an image.
+FROM_IMAGE = ("Img2ImgPipeline", "ImageToVideoPipeline")
+
+
+@dataclass(frozen=True)
+class Outline:
+    kind: Any  # the class to call
+    index: dict[str, Any]
+
+    @property
+    def is_twin(self) -> bool:
+        """Whether the class was chosen, for an image, in place of the checkpoint's own."""
+        return self.kind.__name__ != self.index["_class_name"]
+
+    @property
+    def draws_video(self) -> bool:
+        return not VIDEO_PARAMETERS.isdisjoint(keywords(self.kind.__call__))
+
+    @property
+    def fps(self) -> int:
+        """The rate that the pipeline draws for, if it is told one."""
+        accepted = inspect.signature(self.kind.__call__).parameters
+        rate = next((accepted[name].default for name in ("frame_rate", "fps") if name in accepted), None)
+        return round(rate or DEFAULT_FPS)
+
+    def has(self, component: str) -> bool:
+        return self.index.get(component) not in (None, [None, None])
+
+    def adopt(self, pipe: Any) -> Any:
+        """A pipeline of this class around the models of `pipe`."""
+        if not self.is_twin:
+            return pipe
+        parts = dict(pipe.config) | pipe.components
+        return self.kind(**{name: parts[name] for name in keywords(self.kind.__init__) if name in parts})
+
+
+def read_outline(source: str, from_image: bool, **download: Any) -> Outline:
+    found = hub.resolve(source, transformers_only=True, without=(*TRANSFORMERS, "controlnet"), **download)
+    if not (found.path / INDEX).is_file():
+        raise CheckpointError(f"{source!r} is not a pipeline: it has no {INDEX}.")
+    index = read_json(found.path / INDEX)
+    if (kind := _stock_pipeline(name := str(index.get("_class_name")))) is None:
+        raise CheckpointError(
+            f"{source!r} is a {name}, which diffusers {diffusers.__version__} does not have."
+        )
+    if from_image and not parameter_for(kind, "image"):
+        kind = _from_image(kind, index)
+    outline = Outline(kind, index)
+
+    accepted = keywords(kind.__call__)
+    if not (outline.draws_video or "height" in accepted or "image" in accepted):
+        raise OptionError(f"{name} draws no picture or video, so call it from Python.")
+    for needed in ("generator", "output_type"):
+        if needed not in accepted:
+            raise OptionError(f"{name} takes no `{needed}`, so call it from Python.")
+    for role, label in (("text_encoder", "text encoder"), ("vae", "VAE")):
+        places = [component for component in index if component.startswith(role)]
+        if places and not any(map(outline.has, places)):
+            raise OptionError(f"{source!r} has no {label}, so it cannot draw a prompt.")
+    return outline
+
+
+def arguments_for(kind: Any, **settings: Any) -> dict[str, Any]:
+    """`call_arguments`, with --guidance sent where the pipeline heeds it."""
+    arguments = call_arguments(kind, **settings)
+    accepted = inspect.signature(kind.__call__).parameters
+    # Where `guidance_scale` has no default, it serves only distilled models, and the others ignore it.
+    if (
+        "true_cfg_scale" in accepted
+        and "guidance_scale" in arguments
+        and accepted["guidance_scale"].default is None
+    ):
+        arguments["true_cfg_scale"] = arguments.pop("guidance_scale")
+    if "true_cfg_scale" in arguments and (arguments["true_cfg_scale"] > 1) != (
+        "negative_prompt" in arguments
+    ):
+        raise OptionError(
+            f"{kind.__name__} heeds a --guidance above 1 and a --negative-prompt only together. "
+            "The negative prompt may be a space."
+        )
+    return arguments
+
+
+def _stock_pipeline(name: str) -> Any:
+    kind = getattr(diffusers, name, None)
+    return kind if isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline) else None
+
+
+def _from_image(kind: Any, index: dict[str, Any]) -> Any:
+    stem = kind.__name__.removesuffix("Pipeline")
+    for twin in filter(None, (_stock_pipeline(stem + ending) for ending in FROM_IMAGE)):
+        parameters = inspect.signature(twin).parameters
+        required = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+        # With one timestep for all tokens, such a pipeline needs a model that has channels for the image.
+        needs_channels = "expand_timesteps" in parameters and not index.get("expand_timesteps")
+        if required <= set(keywords(kind.__init__)) and not needs_channels:
+            return twin
+    raise OptionError(f"{kind.__name__} does not take --image. Use a checkpoint that starts from one.")
