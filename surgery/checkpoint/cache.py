@@ -6,21 +6,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from surgery import resources
+from surgery.checkpoint.choice import Patterns
 from surgery.checkpoint.convert import prepare
 from surgery.checkpoint.descriptors import FORMAT_VERSION
 from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.folders import open_checkpoint
-from surgery.checkpoint.files.hub import Resolved
+from surgery.checkpoint.files.hub import SNAPSHOT, Resolved
 from surgery.checkpoint.files.manifest import list_files
 from surgery.checkpoint.files.staging import DestinationError, locked, remove
 from surgery.checkpoint.files.write import SHARD_BYTES
 from surgery.checkpoint.findings import Findings, describe, printable
 from surgery.checkpoint.source.reading import Overrides
+from surgery.checkpoint.source.unquantized import compare_repacked, judge_request
 
 
 def ensure_converted(
     local_path: str | os.PathLike[str],
     *,
+    format: str | None = None,
+    ignore: Patterns = None,
     recipe: str | Path | None = None,
     config: str | Path | None = None,
     nibbles: str | None = None,
@@ -33,18 +37,23 @@ def ensure_converted(
     """The re-packed form of `local_path`: that folder itself, or a conversion of it in the cache.
 
     A changed source, or one whose conversion was changed, is converted again. Processes that ask at
-    the same time wait for one conversion. The source's warnings are issued on every call.
+    the same time wait for one conversion, which replaces that of an earlier Hub commit.
+    The source's warnings are issued on every call.
     """
     path, findings = resources.user_path(local_path), Findings()
     config = None if config is None else resources.user_path(config)
+    overrides = Overrides.parse(recipe, nibbles, scales, repair, format, ignore)
     checkpoint = open_checkpoint(path, config, findings)
     findings.raise_faults()
     if checkpoint.repacked:
+        for transformer in checkpoint.transformers:
+            compare_repacked(transformer, overrides.request, findings)
+        judge_request(overrides.request, [], path, findings)
+        findings.raise_faults()
         return path if path.is_dir() else path.parent
-    overrides = Overrides.parse(recipe, nibbles, scales, repair)
     job = prepare(Resolved(path, path, repo_id, revision), config, overrides)
-    request = [os.path.realpath(path), config and os.path.realpath(config), repr(overrides)]
-    stats = [(os.path.realpath(file), file.stat()) for file in job.inputs()]
+    request = [_place(path), config and _place(config), repr(overrides)]
+    stats = [((_place(file), os.path.realpath(file)), file.stat()) for file in job.inputs()]
     state = [
         FORMAT_VERSION,
         [source.model.family for source in job.sources.values()],  # a class may have gained a recipe
@@ -68,6 +77,13 @@ def ensure_converted(
     if lines := describe(finding for finding in job.findings if finding.severity == "warning"):
         warnings.warn("\n".join([f"{printable(path)} runs, but:", *lines]), stacklevel=2)
     return out
+
+
+def _place(path: Path) -> str:
+    """Names a file or folder, and gives one in the Hub's cache the same name in every commit."""
+    if found := SNAPSHOT.fullmatch(full := Path(os.path.abspath(path)).as_posix()):
+        return os.path.realpath(Path(found["root"]).parent) + full.removeprefix(found["root"])
+    return os.path.realpath(path)
 
 
 def discard(folder: Path) -> bool:

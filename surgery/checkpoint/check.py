@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from surgery.checkpoint.choice import Patterns
 from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.folders import CONFIG, Checkpoint, Transformer, carried_files, open_checkpoint
 from surgery.checkpoint.files.hub import resolve
@@ -23,6 +24,8 @@ from surgery.checkpoint.plan import make_plan
 from surgery.checkpoint.report import Report, Summary, measure
 from surgery.checkpoint.source.layout import Layout
 from surgery.checkpoint.source.reading import Overrides, read_source
+from surgery.checkpoint.source.transformer import Source
+from surgery.checkpoint.source.unquantized import compare_repacked, judge_request
 from surgery.errors import CheckpointError
 from surgery.options import HUB_OPTIONS, also_takes
 
@@ -31,6 +34,8 @@ from surgery.options import HUB_OPTIONS, also_takes
 def check(
     src: str | os.PathLike[str],
     *,
+    format: str | None = None,
+    ignore: Patterns = None,
     recipe: str | Path | None = None,
     config: str | Path | None = None,
     nibbles: str | None = None,
@@ -52,14 +57,22 @@ def check(
             Path(src), (Finding("fault", os.fspath(src), None, str(error), "Nothing was checked."),), ()
         )
     with findings.collect():
-        overrides = Overrides.parse(recipe, nibbles, scales, repair)
-        checkpoint = open_checkpoint(location.path, None if config is None else Path(config), findings)
+        overrides = Overrides.parse(recipe, nibbles, scales, repair, format, ignore)
+        request, config = overrides.request, None if config is None else Path(config)
+        checkpoint = open_checkpoint(location.path, config, findings, quantizing=request is not None)
+        sources: list[Source] = []
         for transformer in checkpoint.transformers:
             with findings.collect():
                 if transformer.repacked:
                     summaries.append(_check_repacked(transformer, findings, quick, progress))
+                    compare_repacked(transformer, request, findings)
                 else:
-                    summaries.append(_check_source(transformer, overrides, findings, quick, progress))
+                    before = findings.fault_count
+                    sources.append(source := read_source(transformer, overrides, findings))
+                    if not quick:
+                        _scan(transformer.name, source, findings, progress)
+                    summaries.append(_summarize(transformer.name, source, findings.fault_count == before))
+        judge_request(request, sources, location.path, findings)
         if os.path.exists(os.path.expanduser(src)):  # from the Hub, only the transformers were fetched
             carried_files(checkpoint, findings)
             if checkpoint.repacked and checkpoint.index and not quick:
@@ -71,16 +84,14 @@ def _size(weights: Weights) -> int:
     return sum(tensor.nbytes for tensor in weights.tensors.values())
 
 
-def _check_source(
-    transformer: Transformer, overrides: Overrides, findings: Findings, quick: bool, progress: bool
-) -> Summary:
-    before = findings.fault_count
-    source = read_source(transformer, overrides, findings)
-    if not quick:
-        with progress_bar(f"Checking {transformer.name}".strip(), _size(source.weights), progress) as advance:
-            source.scan(findings, advance)
-    summary = Summary(transformer.name, source.model.model_class, source.model.family, source.layout)
-    if findings.fault_count > before:
+def _scan(name: str, source: Source, findings: Findings, progress: bool) -> None:
+    with progress_bar(f"Checking {name}".strip(), _size(source.weights), progress) as advance:
+        source.scan(findings, advance)
+
+
+def _summarize(name: str, source: Source, sound: bool) -> Summary:
+    summary = Summary(name, source.model.model_class, source.model.family, source.layout)
+    if not sound:
         return summary
     plan = make_plan(source)
     return replace(summary, plan=plan, sizes=measure(pack(source, plan)))

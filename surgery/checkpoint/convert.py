@@ -1,11 +1,13 @@
 """Checks, plans, packs and writes a checkpoint, a few megabytes at a time."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surgery.checkpoint.descriptors import Plan
+from surgery.checkpoint.choice import Patterns
+from surgery.checkpoint.descriptors import Layer, Plan
 from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.documents import write_json
 from surgery.checkpoint.files.folders import CONFIG, INDEX, Checkpoint, carried_files, open_checkpoint
@@ -13,17 +15,18 @@ from surgery.checkpoint.files.hub import Resolved, resolve
 from surgery.checkpoint.files.manifest import write_manifest
 from surgery.checkpoint.files.progress import progress_bar
 from surgery.checkpoint.files.staging import check_destination, staged
-from surgery.checkpoint.files.write import SHARD_BYTES, Advance, Pending, copy_file, write_weights
+from surgery.checkpoint.files.write import SHARD_BYTES, WORKERS, Advance, Written, copy_file, write_weights
 from surgery.checkpoint.findings import Findings, UnsoundCheckpoint, fault
 from surgery.checkpoint.format import checksums
 from surgery.checkpoint.format.card import write_card
 from surgery.checkpoint.format.config import make_config
 from surgery.checkpoint.format.records import Checksums, Config, Origin
-from surgery.checkpoint.pack import pack
-from surgery.checkpoint.plan import make_plan
+from surgery.checkpoint.pack import Quantize, pack
+from surgery.checkpoint.plan import make_plan, with_uniform
 from surgery.checkpoint.report import Report, Summary, measure
 from surgery.checkpoint.source.reading import Overrides, read_source
 from surgery.checkpoint.source.transformer import Source
+from surgery.checkpoint.source.unquantized import judge_request
 from surgery.errors import OptionError
 from surgery.options import HUB_OPTIONS, also_takes
 from surgery.resources import user_path
@@ -34,6 +37,8 @@ def convert(
     src: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
+    format: str | None = None,
+    ignore: Patterns = None,
     recipe: str | Path | None = None,
     force: bool = False,
     config: str | Path | None = None,
@@ -50,6 +55,8 @@ def convert(
     Faults raise `CheckpointError`; warnings and notes are in the report.
 
     Args:
+        format: `fp8` or `nvfp4`, to quantize an unquantized source's block linears without data.
+        ignore: patterns for the modules that `format` is to spare.
         recipe: a family's name or a TOML file. By default it follows from the model's class.
         force: replace an earlier output.
         config: a diffusers `config.json` for the transformer.
@@ -60,7 +67,7 @@ def convert(
     """
     if not os.fspath(out):
         raise OptionError("The output is empty. Name a new folder.")
-    overrides = Overrides.parse(recipe, nibbles, scales, repair)
+    overrides = Overrides.parse(recipe, nibbles, scales, repair, format, ignore)
     local = [user_path(src)] if os.fspath(src) and os.path.exists(user_path(src)) else []
     check_destination(user_path(out), local, force)  # before any download
     location = resolve(src, **hub)
@@ -91,18 +98,21 @@ class Conversion:
         """`link` points to the other components' files instead of copying them."""
         root = self.checkpoint.path
         plans = {name: make_plan(source) for name, source in self.sources.items()}
-        tensors = {name: pack(self.sources[name], plan) for name, plan in plans.items()}
-        size = sum(tensor.nbytes for pending in tensors.values() for tensor in pending)
+        sizes = {name: measure(pack(self.sources[name], plan)) for name, plan in plans.items()}
+        size = sum(sum(kinds.values()) for kinds in sizes.values())
         size += 0 if link else sum(path.stat().st_size for path in self.carried)
         try:
             with (
                 staged(out, [root, *self.inputs()], force, size) as folder,
                 progress_bar("Converting", size, progress) as advance,
+                self._processor() as (quantize, workers),
             ):
-                configs = {
-                    name: self._write_transformer(folder, name, plan, tensors[name], shard_bytes, advance)
-                    for name, plan in plans.items()
-                }
+                configs = {}
+                for name, plan in plans.items():
+                    (folder / name).mkdir(exist_ok=True)
+                    tensors = pack(self.sources[name], plan, quantize)
+                    written = write_weights(folder / name, tensors, shard_bytes, advance, workers)
+                    configs[name] = self._write_config(folder / name, name, plan, written)
                 carried = self._carry(folder, link, advance)
                 if not link:
                     found = self.location
@@ -115,16 +125,24 @@ class Conversion:
         summaries = []
         for name, source in self.sources.items():
             source.report_repairs(self.findings)
-            plan, sizes = configs[name].plan(), measure(tensors[name])
-            summaries.append(Summary(name, plan.model_class, plan.family, source.layout, plan, sizes))
+            plan = configs[name].plan()
+            summaries.append(Summary(name, plan.model_class, plan.family, source.layout, plan, sizes[name]))
         return Report(out, tuple(self.findings), tuple(summaries))
 
-    def _write_transformer(
-        self, root: Path, name: str, plan: Plan, tensors: list[Pending], shard_bytes: int, advance: Advance
-    ) -> Config:
-        source, folder = self.sources[name], root / name
-        folder.mkdir(exist_ok=True)
-        written = write_weights(folder, tensors, shard_bytes, advance)
+    def _processor(self) -> AbstractContextManager[tuple[Quantize | None, int]]:
+        if not any(source.choice for source in self.sources.values()):
+            return nullcontext((None, WORKERS))
+        from surgery.checkpoint.quantizing import processor
+
+        return processor()
+
+    def _write_config(self, folder: Path, name: str, plan: Plan, written: Written) -> Config:
+        def is_uniform(layer: Layer) -> bool:
+            scales = written.tensors[f"{layer.name}.weight_scale_bits"].floats()
+            return bool((scales == scales[0]).all())
+
+        source = self.sources[name]
+        plan = with_uniform(plan, is_uniform) if source.choice else plan
         integers = [tensor for tensor in written.tensors.values() if checksums.is_integer(tensor)]
         sums = Checksums(
             descriptors="",
@@ -139,7 +157,7 @@ class Conversion:
         origin = Origin(
             layout=str(source.layout),
             headers=hashing.of_json({key: [t.dtype, t.shape] for key, t in source.weights.tensors.items()}),
-            algorithm=source.declared.algorithm if source.declared else None,
+            algorithm=source.algorithm,
             modelopt=source.declared.version or None if source.declared else None,
             repo_id=self.location.repo_id,
             revision=self.location.revision,
@@ -185,7 +203,7 @@ def _scan(sources: dict[str, Source], findings: Findings) -> None:
 
 def prepare(location: Resolved, config: Path | None, overrides: Overrides) -> Conversion:
     findings, sources = Findings(), {}
-    checkpoint = open_checkpoint(location.path, config, findings)
+    checkpoint = open_checkpoint(location.path, config, findings, quantizing=overrides.request is not None)
     for transformer in checkpoint.transformers:
         with findings.collect():
             if transformer.repacked:
@@ -193,6 +211,7 @@ def prepare(location: Resolved, config: Path | None, overrides: Overrides) -> Co
                     transformer.path, None, "This transformer is already re-packed.", "Load it as it is."
                 )
             sources[transformer.name] = read_source(transformer, overrides, findings)
+    judge_request(overrides.request, sources.values(), location.path, findings)
     carried = carried_files(checkpoint, findings)
     if findings.fault_count:
         _scan(sources, findings)

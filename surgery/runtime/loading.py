@@ -12,6 +12,7 @@ import torch
 
 from surgery import families
 from surgery.checkpoint.cache import discard, ensure_converted
+from surgery.checkpoint.choice import Request
 from surgery.checkpoint.descriptors import QUANT_METHOD
 from surgery.checkpoint.files import hub
 from surgery.checkpoint.files.components import TRANSFORMERS, convertible_components
@@ -28,7 +29,7 @@ from surgery.runtime.configure import check_options
 
 Source = str | os.PathLike[str]
 
-_SOURCE_ARGUMENTS = ("config", "nibbles", "scales")
+_SOURCE_ARGUMENTS = ("format", "ignore", "config", "nibbles", "scales")
 # What `DiffusionPipeline.from_pretrained` takes beside a pipeline's own arguments. It declares none of them.
 _PIPELINE_ARGUMENTS = (
     *("torch_dtype", "device_map", "max_memory", "offload_folder", "offload_state_dict", "low_cpu_mem_usage"),
@@ -60,13 +61,14 @@ def load_transformer(
             "triton", "fixed"), `fuse`, `share_quantization`, `mlp_gelu` ("full", "single", "dual", "1",
             "0"), `weights` ("packed", "expanded"), `cuda_graph` and `replay_launches`. For the Hub:
             `revision`, `token`, `cache_dir`, `local_files_only`.
-            For a single file: `config`, `nibbles`, `scales`.
+            For a single file: `config`, `nibbles`, `scales`. For an unquantized source: `format` ("fp8",
+            "nvfp4"), and `ignore`, patterns for the modules to spare.
 
     Raises:
         OptionError: A bad value, or a mode that this device or checkpoint cannot serve.
         CheckpointError: The checkpoint cannot be read, or is not sound.
     """
-    fetching, reading = _take(options, HUB_OPTIONS), _take(options, _SOURCE_ARGUMENTS)
+    fetching, reading = _take(options, HUB_OPTIONS), _take_reading(options)
     chosen = Options.at_load(**options)
     target = _check_device(device, dtype, chosen)
     found = hub.resolve(
@@ -89,7 +91,7 @@ def load_pipeline(
     the pipeline's `from_pretrained`. A VAE whose authors advise FP32 is loaded in that.
     """
     dtype = options.pop("torch_dtype", dtype)
-    fetching, reading = _take(options, HUB_OPTIONS), _take(options, _SOURCE_ARGUMENTS)
+    fetching, reading = _take(options, HUB_OPTIONS), _take_reading(options)
     chosen = Options.at_load(**_take(options, NAMES))
     target = _check_device(device, dtype, chosen)
     found = hub.resolve(source, **fetching)
@@ -177,6 +179,14 @@ def _denoiser(index: Path) -> str:
 
 def _take(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: arguments.pop(name) for name in names if name in arguments}
+
+
+def _take_reading(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The options of `ensure_converted`. A bad format is refused here, before anything is downloaded."""
+    reading = _take(arguments, _SOURCE_ARGUMENTS)
+    if reading.get("format") is not None or reading.get("ignore"):
+        Request.parse(reading.get("format"), reading.get("ignore"))
+    return reading
 
 
 def _check_device(device: str | int | torch.device, dtype: torch.dtype, options: Options) -> torch.device:

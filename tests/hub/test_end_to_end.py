@@ -110,3 +110,21 @@ def test_a_gated_repository_is_one_line_and_no_output(hub, wan, tmp_path):
     assert done.returncode == 1
     assert "lab/wan is gated" in done.stderr and "Traceback" not in done.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_a_commit_is_converted_again_only_if_the_model_changed(hub, wan, tmp_path, monkeypatch):
+    monkeypatch.setenv("SURGERY_CACHE", str(tmp_path / "cache"))
+
+    def conversions_after(files):
+        hub.publish("lab/wan", files)
+        surgery.load_pipeline("lab/wan", **EXACT)
+        found = tmp_path.glob("cache/converted/*/*/transformer/config.json")
+        return [(path, path.stat().st_mtime_ns) for path in found]
+
+    files = contents(wan) | NOTICES
+    (first,) = conversions_after(files)
+    assert conversions_after(files | {"README.md": b"A better card."}) == [first]
+    (second,) = conversions_after(
+        files | {"transformer/config.json": files["transformer/config.json"] + b" "}
+    )
+    assert second != first

@@ -60,14 +60,19 @@ class Checkpoint:
         return bool(self.transformers) and all(transformer.repacked for transformer in self.transformers)
 
 
-def open_checkpoint(path: Path, config: Path | None, findings: Findings) -> Checkpoint:
-    """Reads the JSON files, and no bulk data. `config` replaces each transformer's own."""
+def open_checkpoint(
+    path: Path, config: Path | None, findings: Findings, quantizing: bool = False
+) -> Checkpoint:
+    """Reads the JSON files, and no bulk data. `config` replaces each transformer's own.
+
+    `quantizing` counts a pipeline's unquantized ControlNet among its transformers.
+    """
     checkpoint = Checkpoint(path)
     with findings.collect():
         if not os.path.exists(path):
             raise fault(path, None, "There is no such file or folder.", "Check the path.")
         if path.is_dir() and os.path.lexists(path / INDEX):
-            _open_pipeline(checkpoint, config, findings)
+            _open_pipeline(checkpoint, config, findings, quantizing)
         else:
             checkpoint.transformers.append(_open_transformer("", path, config))
     return checkpoint
@@ -89,7 +94,7 @@ def _open_transformer(name: str, path: Path, config: Path | None) -> Transformer
     return Transformer(name, path, read_json(config) if config else None, config)
 
 
-def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findings) -> None:
+def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findings, quantizing: bool) -> None:
     file = checkpoint.path / INDEX
     checkpoint.index = index = read_json(file)
     if not isinstance(name := index.get("_class_name"), str) or not name.isidentifier():
@@ -101,6 +106,7 @@ def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findin
     repacked = any(_quant_method(checkpoint.path, name) == QUANT_METHOD for name in main)
     methods = (QUANT_METHOD,) if repacked else (QUANT_METHOD, "modelopt")
     others = [name for name in convertible if _quant_method(checkpoint.path, name).startswith(methods)]
+    others = convertible if quantizing and not repacked else others
     for name, entry in listed_components(index).items():
         with findings.collect():
             if not (name.isidentifier() and tensors.is_plain_name(name)):

@@ -28,6 +28,7 @@ class Pending:
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], Iterable[np.ndarray]]
+    after: str | None = None  # another tensor, whose reading computes this one on the way
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +42,9 @@ class Written:
     identity: str  # the checksum of all the checksums
 
 
-def write_weights(folder: Path, tensors: list[Pending], shard_bytes: int, advance: Advance) -> Written:
+def write_weights(
+    folder: Path, tensors: list[Pending], shard_bytes: int, advance: Advance, workers: int = WORKERS
+) -> Written:
     """Writes the shards, and an index if there are several. The bytes depend on `tensors` alone."""
     shards = _split(folder, tensors, shard_bytes)
     targets: dict[str, Stored] = {}
@@ -59,11 +62,16 @@ def write_weights(folder: Path, tensors: list[Pending], shard_bytes: int, advanc
         with lock:
             advance(size)
 
-    ordered = [tensor for members in shards.values() for tensor in members]
-    pool = ThreadPoolExecutor(WORKERS)
+    def write(job: list[Pending]) -> dict[str, str]:
+        return {tensor.name: _write_at(targets[tensor.name], tensor.read(), count) for tensor in job}
+
+    jobs = {tensor.name: [tensor] for members in shards.values() for tensor in members if not tensor.after}
+    for tensor in tensors:
+        if tensor.after:
+            jobs[tensor.after].append(tensor)
+    pool = ThreadPoolExecutor(workers)
     try:
-        results = pool.map(lambda tensor: _write_at(targets[tensor.name], tensor.read(), count), ordered)
-        sums = {tensor.name: result for tensor, result in zip(ordered, results, strict=True)}
+        sums = {name: value for written in pool.map(write, jobs.values()) for name, value in written.items()}
     finally:
         pool.shutdown(cancel_futures=True)
 

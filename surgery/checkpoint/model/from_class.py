@@ -1,6 +1,6 @@
 """The architecture of a model without a recipe, read from its diffusers class on the meta device.
 
-This is the only module of `surgery.checkpoint` that imports torch or diffusers, and it does so when called.
+It imports torch and diffusers only when called, so that checking a fused family needs neither.
 """
 
 import inspect

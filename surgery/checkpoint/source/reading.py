@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from surgery.checkpoint.choice import Patterns, Request
 from surgery.checkpoint.files.documents import brief, read_json
 from surgery.checkpoint.files.folders import CONFIG, NO_CODE, Transformer
 from surgery.checkpoint.files.tensors import Weights
 from surgery.checkpoint.files.values import usable_scale
-from surgery.checkpoint.findings import Findings, Severity, fault
+from surgery.checkpoint.findings import Findings, fault
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.architecture import Architecture
 from surgery.checkpoint.model.config_values import check_bookkeeping
@@ -27,6 +28,7 @@ from surgery.checkpoint.source.linears import MATCH_CONFIG, RECALIBRATE, Reader
 from surgery.checkpoint.source.magnitudes import report_magnitudes
 from surgery.checkpoint.source.naming import Naming
 from surgery.checkpoint.source.transformer import Source
+from surgery.checkpoint.source.unquantized import compare_formats, read_unquantized
 from surgery.errors import OptionError
 
 # Ranges of quantizers that no consumer reads, and the other models of an all-in-one ComfyUI file.
@@ -41,15 +43,23 @@ class Overrides:
     nibbles: str | None = None
     scales: str | None = None
     repair: bool = False
+    request: Request | None = None
 
     @classmethod
     def parse(
-        cls, recipe: str | Path | None, nibbles: str | None, scales: str | None, repair: bool
+        cls,
+        recipe: str | Path | None,
+        nibbles: str | None,
+        scales: str | None,
+        repair: bool,
+        format: str | None = None,
+        ignore: Patterns = None,
     ) -> "Overrides":
         for name, value, choices in (("nibbles", nibbles, layout.NIBBLES), ("scales", scales, layout.SCALES)):
             if value not in (None, *choices):
                 raise OptionError(f"{name} must be {' or '.join(choices)}, not {brief(value)}.")
-        return cls(None if recipe is None else load_recipe(recipe), nibbles, scales, repair)
+        request = Request.parse(format, ignore) if format is not None or ignore else None
+        return cls(None if recipe is None else load_recipe(recipe), nibbles, scales, repair, request)
 
 
 def read_source(transformer: Transformer, overrides: Overrides, findings: Findings) -> Source:
@@ -85,11 +95,10 @@ def read_source(transformer: Transformer, overrides: Overrides, findings: Findin
     _read_attention(source, reader, names)
     _report_unused(reader, model, names)
     if not any(reader.is_packed(names.linear(model, name).name) for name in model.linears):
-        severity: Severity = "warning" if transformer.beside_quantized else "fault"
-        remedy = "`surgery quantize` calibrates a BF16 model."
-        findings.add(severity, transformer.path, None, "No layer is quantized.", remedy)
-        source.layout = Layout("unquantized", None, None, ("every weight is a floating tensor",))
+        read_unquantized(source, transformer, overrides.request, findings)
         return source
+    formats = (linear.format for linear in source.packed.values())
+    compare_formats(formats, overrides.request, transformer.path, findings)
     _resolve_layout(source, overrides, file, findings)
     apply_ignore_list(source, findings)
     compare_declared(source, findings)

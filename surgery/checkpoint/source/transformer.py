@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from surgery.checkpoint.choice import Choice
 from surgery.checkpoint.descriptors import Segment
 from surgery.checkpoint.files.tensors import Weights
 from surgery.checkpoint.files.values import finite_chunks
@@ -35,6 +36,7 @@ class Source:
     # Likewise, but no plain linears, such as embeddings. They are stored dense.
     decoded: dict[str, Packed] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
+    choice: Choice | None = None  # the `dense` linears that are quantized as they are written
     orders: dict[Matrix, str] = field(default_factory=dict)
     amax: dict[str, np.ndarray] = field(default_factory=dict)  # Q, K and V, by attention module
     repaired: dict[Segment, int] = field(default_factory=dict)  # the NaN block scales that were read
@@ -44,6 +46,12 @@ class Source:
     @property
     def quantized(self) -> ChainMap[str, Packed]:
         return ChainMap(self.decoded, self.packed)
+
+    @property
+    def algorithm(self) -> str | None:
+        if self.choice:
+            return self.choice.algorithm
+        return self.declared.algorithm if self.declared else None
 
     def chunks(self, part: Rows) -> Iterator[np.ndarray]:
         """The bytes of `part`, some rows at a time, checked."""
