@@ -26,7 +26,7 @@ def check_classes(index: dict[str, Any], file: Path, findings: Findings) -> None
         wanted = takes[name].types if takes and name in convertible and name in takes else frozenset()
         if not isinstance(kind, str) or (library == "diffusers" and known and kind not in known):
             kind = str(kind)
-            cause = f"The installed diffusers has no class {brief(kind)}, which `{name}` names."
+            cause = f"The pipeline cannot load `{name}`: the installed diffusers has no class {brief(kind)}."
             findings.add("fault", file, None, cause, _nearest(kind, known))
         elif saved and (library == "transformers" or not _interchangeable(kind, saved)):
             cause = f"`{name}` is listed as {library}' {kind}, but its folder holds {brief(saved)}."
