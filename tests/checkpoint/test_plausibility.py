@@ -171,6 +171,8 @@ def test_comfyuis_marks_under_modelopts_config(editable):
         ({"transformer": ["diffusers", "WinTransformer3DModel"]}, "fault", "is WanTransformer3DModel"),
         ({"transformer": ["diffusers", "FluxTransformer2DModel"]}, "warning", "its folder holds"),
         ({"scheduler": ["diffusers", "UniPCScheduler"]}, "fault", "has no class"),
+        ({"_class_name": "x"}, "fault", "not one of diffusers' pipelines"),
+        ({"transformer": ["diffusers", False]}, "fault", "has no class"),
         ({"_class_name": "WanPipelin"}, "fault", "is WanPipeline"),
         ({"_class_name": "FluxPipeline"}, "warning", "takes no 'transformer_2'"),
     ],

@@ -61,7 +61,8 @@ def _interchangeable(first: str, second: str) -> bool:
 
 def _nearest(name: str, known: frozenset[str]) -> str:
     close = difflib.get_close_matches(name[:120], sorted(known - {name}), 1)
-    return f"The nearest name is {close[0]}. " * bool(close) + "If the class is new, upgrade diffusers."
+    hint = f"The nearest name is {close[0]}. " if close else ""
+    return f"{hint}If the class is new, upgrade diffusers."
 
 
 def _saved_class(folder: Path) -> str:
