@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Re-pack a ModelOpt NVFP4 checkpoint: `surgery convert`, runnable from a checkout.
+"""Re-pack or quantize a checkpoint: `surgery convert`, runnable from a checkout.
 
-python scripts/convert.py SRC OUT [--recipe NAME_OR_FILE] [--force]
+python scripts/convert.py SRC OUT [--format fp8|nvfp4] [--ignore PATTERN] [--recipe NAME_OR_FILE] [--force]
 """
 
 import sys

@@ -89,16 +89,25 @@ def _hub(parser: argparse.ArgumentParser, subfolder: bool = True) -> None:
         add("--cache-dir", type=user_path, metavar="DIR", help="default: huggingface-hub's cache")
 
 
-def _reading(parser: argparse.ArgumentParser) -> None:
-    _recipe(parser)
-    _json(parser)
-    parser.add_argument("--quiet", "-q", dest="progress", action="store_false", help="show no progress bar")
+def _source(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """Declares what a loader and the offline commands both take, and returns a way to add to its group."""
+    add = parser.add_argument_group("quantizing an unquantized source, without data").add_argument
+    add("--format", choices=FORMATS, help="fp8 is the more exact, nvfp4 the smaller")
+    add("--ignore", action="append", metavar="PATTERN", help="spare these layers: 'blocks.5' (repeatable)")
     add = parser.add_argument_group("reading a source").add_argument
     add("--config", type=user_path, metavar="FILE", help="the transformer's diffusers config.json")
     add(
         "--nibbles", choices=("low", "high"), help="the nibble that holds the even column (default: detected)"
     )
     add("--scales", choices=("linear", "swizzled"), help="the order of the block scales (default: detected)")
+    return add
+
+
+def _reading(parser: argparse.ArgumentParser) -> None:
+    _recipe(parser)
+    _json(parser)
+    parser.add_argument("--quiet", "-q", dest="progress", action="store_false", help="show no progress bar")
+    add = _source(parser)
     add("--repair", action="store_true", help="read NaN block scales as 448; the source is not changed")
     _hub(parser)
 
@@ -184,6 +193,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     kinds = "a picture (.png .jpg .webp) or a video (.mp4 .webp .gif)"
     add("--out", type=user_path, required=True, metavar="FILE", help=kinds)
     add("--fps", type=values.positive, metavar="N", help="of the file (default: the pipeline's rate, or 16)")
+    _source(parser)
     _call(parser, "generation")
 
     add = parser.add_argument_group("LoRA (repeatable; on the Hub, owner/name/file.safetensors)").add_argument
