@@ -2,20 +2,37 @@
 
 import contextlib
 import io
+import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import diffusers
 from torch import nn
 
+from surgery.checkpoint.files.documents import write_json
+from surgery.checkpoint.files.folders import INDEX
 from surgery.checkpoint.files.notices import is_notice
 from surgery.checkpoint.files.staging import DestinationError, locked
+from surgery.errors import OptionError
 from surgery.formats import BLOCK
 from surgery.quantize.layers import borrowed_parts
 
 BYTES_PER_WEIGHT = {"nvfp4": 0.5 + 1 / BLOCK, "fp8": 1}
+
+
+def stock_class_name(pipe: Any) -> str:
+    """A checkpoint holds no code, so a subclass is written as the pipeline that it derives from."""
+    for kind in type(pipe).__mro__:
+        if kind is diffusers.DiffusionPipeline:
+            break
+        if kind is getattr(diffusers, kind.__name__, None) and issubclass(kind, diffusers.DiffusionPipeline):
+            return kind.__name__
+    raise OptionError(
+        f"{type(pipe).__name__} derives from none of diffusers' pipelines, so no checkpoint could name it."
+    )
 
 
 def export_bytes(pipe: Any, layers: dict[str, list[str]], format: str) -> float:
@@ -71,7 +88,8 @@ def export(pipe: Any, components: Iterable[str], folder: Path, source: Path | No
     )
     with no_call, contextlib.redirect_stdout(io.StringIO()):
         export_hf_checkpoint(pipe, export_dir=folder, export_attention_quantizers=True)
-    pipe.save_config(folder)  # ModelOpt copies the source's index, which misses a replaced scheduler
+    # ModelOpt copies the source's index, which misses a replaced scheduler.
+    write_json(folder / INDEX, json.loads(pipe.to_json_string()) | {"_class_name": stock_class_name(pipe)})
     for path in source.iterdir() if source else ():
         if is_notice(path.name) and path.is_file():
             shutil.copyfile(path, folder / path.name)

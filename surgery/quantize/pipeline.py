@@ -18,7 +18,7 @@ from surgery.checkpoint.source.reading import Overrides
 from surgery.errors import OptionError, SurgeryError
 from surgery.options import keywords, refuse_unknown
 from surgery.quantize.calibration import calibrate, require_modelopt
-from surgery.quantize.export import export, export_bytes, workspace
+from surgery.quantize.export import export, export_bytes, stock_class_name, workspace
 from surgery.quantize.layers import choose_layers
 from surgery.quantize.method import choose_method
 from surgery.resources import user_path
@@ -45,8 +45,8 @@ def quantize_pipeline(
     Args:
         prompts: one pipeline call each: a prompt, or that call's own keyword arguments.
         format: "nvfp4" or "fp8", for weights and activations.
-        algorithm: how NVFP4's block scales are chosen: "hessian" (the default) for the least error in each
-            layer's output, "mse" for the least in its weights, or "max". FP8 takes only "max".
+        algorithm: how NVFP4's block scales are chosen: "hessian" (the default) for the least error in
+            each layer's output, "mse" for the least in its weights, or "max". FP8 takes only "max".
         ignore: more modules to spare, such as `blocks.5` or `*.ffn.net.2`. A pattern that starts with
             a component, such as `controlnet` or `transformer_2.blocks.5`, applies to that one alone.
         keep_export: keep ModelOpt's own export, as `<out>.modelopt`.
@@ -60,6 +60,7 @@ def quantize_pipeline(
         raise OptionError("`prompts` must be a list with at least one entry, and `ignore` a list.")
     calls = [arguments | ({"prompt": call} if isinstance(call, str) else dict(call)) for call in prompts]
     layers = choose_layers(pipe, recipe, ignore, format)
+    stock_class_name(pipe)
     if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(pipe.__call__).parameters.values()):
         own = keywords(quantize_pipeline)
         refuse_unknown((name for call in calls for name in call), (*own, *keywords(pipe.__call__)))

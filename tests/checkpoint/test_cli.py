@@ -41,6 +41,19 @@ def test_check_convert_inspect(surgery, export, tmp_path):
     ]
 
 
+def test_an_unquantized_source_takes_a_format(surgery, tmp_path):
+    source, flags = ROOT / "tests/data/scenes-wan", ["--format", "fp8", "--ignore", "blocks.1"]
+    flags += ["--ignore", "*.ffn"]
+    status, _, err = surgery("convert", source, tmp_path / "out")
+    assert status == 1 and "--format fp8" in err
+    assert surgery("check", source, *flags)[0] == surgery("convert", source, tmp_path / "out", *flags)[0] == 0
+    for arguments in ([source, *flags], [tmp_path / "out"]):
+        layers = json.loads(surgery("inspect", *arguments, "--json")[1])["transformers"][0]["plan"]["layers"]
+        assert {layer["format"] for layer in layers} == {"fp8"}
+        assert {layer["name"].split(".")[1] for layer in layers} == set("0234")
+        assert not any("ffn" in layer["name"] for layer in layers)
+
+
 def test_inspect_says_why_qkv_are_not_shared(surgery, editable):
     with edit_tensors(source := editable()) as tensors:
         tensors["blocks.1.attn1.to_k.input_scale"] *= 2

@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 
 import surgery
 from surgery.cli import main
+from tests.hub.conftest import hub  # noqa: F401 (a Hub on loopback)
 from tests.support.pipelines import chroma_pipeline, flux_controlnet_pipeline, flux_pipeline, wan_pipeline
 
 SMALL = [
@@ -131,24 +133,34 @@ def test_a_starting_image_matters(family, flux, export, tmp_path):
     assert not np.array_equal(*results)
 
 
-def test_a_pipeline_without_a_recipe_draws_too(tmp_path):
-    surgery.quantize_pipeline(chroma_pipeline(), tmp_path / "chroma", [PROMPT], **CALL)
-    ours = run(tmp_path / "chroma", tmp_path / "fox.png", "--negative-prompt", "blur")
-    pipe = surgery.load_pipeline(tmp_path / "chroma", device="cpu", dtype=torch.float32)
+def test_an_unquantized_pipeline_without_a_recipe_draws_too(tmp_path):
+    chroma_pipeline().save_pretrained(tmp_path / "chroma")
+    flags = ["--format", "nvfp4", "--ignore", "*.attn", "--negative-prompt", "blur"]
+    ours = run(tmp_path / "chroma", tmp_path / "fox.png", *flags)
+    options = dict(format="nvfp4", ignore=["*.attn"], device="cpu", dtype=torch.float32)
+    pipe = surgery.load_pipeline(tmp_path / "chroma", **options)
     expected = pipe(PROMPT, negative_prompt="blur", generator=torch.Generator().manual_seed(3), **CALL)
     assert np.array_equal(ours[0], expected.images[0])
 
 
+def test_a_hub_id_is_fetched_only_once_the_flags_are_sound(hub, tmp_path, capsys):  # noqa: F811
+    flux_pipeline().save_pretrained(tmp_path / "flux")
+    hub.publish("owner/flux", tmp_path / "flux", branch="v2", access="private")
+    flags = ["--format", "fp8", "--revision", "v2", "--token", hub.TOKEN, "--cache-dir", "hub"]
+    assert main(["generate", "owner/flux", PROMPT, "--out", "fox.png", "--frames", "5", *flags]) == 2
+    assert "does not take --frames" in capsys.readouterr().err
+    assert not list(Path("hub").rglob("*.safetensors"))
+    ours = run("owner/flux", tmp_path / "fox.png", *flags)
+    assert np.array_equal(ours, run(tmp_path / "flux", tmp_path / "fox.png", "--format", "fp8"))
+
+
 def test_a_control_image_matters(tmp_path):
-    folder, call = (
-        tmp_path / "pipe",
-        dict(prompt=PROMPT, control_image=Image.linear_gradient("L").convert("RGB")),
-    )
-    surgery.quantize_pipeline(flux_controlnet_pipeline(), folder, [call], **CALL)
+    flux_controlnet_pipeline().save_pretrained(folder := tmp_path / "pipe")
+    flags = ["--format", "fp8", "--control-image", tmp_path / "control.png"]
     results = []
     for colour in ("black", "white"):
         Image.new("RGB", (32, 32), colour).save(tmp_path / "control.png")
-        results.append(run(folder, tmp_path / "fox.png", "--control-image", tmp_path / "control.png"))
+        results.append(run(folder, tmp_path / "fox.png", *flags))
     assert not np.array_equal(*results)
 
 

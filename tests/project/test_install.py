@@ -11,8 +11,11 @@ import tomllib
 import venv
 from pathlib import Path
 
+import imageio_ffmpeg
 import pytest
 from PIL import Image
+
+from tests.support.pipelines import flux_pipeline, wan_pipeline
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ("surgery", "kernels", "recipes")
@@ -67,8 +70,16 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.fixture(scope="module")
+def unquantized(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unquantized")
+    flux_pipeline().save_pretrained(folder / "picture")
+    wan_pipeline(blocks=1).save_pretrained(folder / "video")
+    return folder
+
+
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_installed_package_runs_the_main_job(package, source, export, tmp_path):
+def test_an_installed_package_runs_the_main_job(package, source, export, unquantized, tmp_path):
     prefix = tmp_path / "environment"
     venv.create(prefix, symlinks=True)
     python = prefix / "bin" / "python"
@@ -84,6 +95,14 @@ def test_an_installed_package_runs_the_main_job(package, source, export, tmp_pat
     checkpoint = export("wan_small_nvfp4")
     run(prefix / "bin" / "surgery", "convert", checkpoint, "out", **away)
     run(python, "-c", MAIN_JOB, checkpoint, **away)
+    flags = ("--format", "fp8", "--steps", 2, "--height", 16, "--width", 32, "--device", "cpu")
+    generate = (prefix / "bin" / "surgery", "generate", *flags)
+    run(*generate, unquantized / "picture", "a red fox", "--out", "fox.png", **away)
+    run(*generate, unquantized / "video", "a red fox", "--frames", 5, "--out", "fox.mp4", **away)
+    with Image.open(tmp_path / "fox.png") as picture:
+        assert picture.size == (32, 16) and len(picture.getcolors(512)) > 1
+    header, *frames = imageio_ffmpeg.read_frames(tmp_path / "fox.mp4")
+    assert header["size"] == (32, 16) and len(frames) == 5 and len(set(frames)) > 1
     for name in SOURCES:
         installed = packages / "surgery" / ("" if name == "surgery" else name)
         assert files(ROOT / name) <= files(installed)

@@ -160,6 +160,14 @@ def custom_class():
     return ForwardPipeline(SD3Transformer2DModel(**generic.MODELS["sd3"].config))
 
 
+def custom_pipeline():
+    class OwnPipeline(diffusers.DiffusionPipeline):
+        def __init__(self, transformer):
+            self.register_modules(transformer=transformer)
+
+    return OwnPipeline(generic_model("sd3"))
+
+
 def merged_projections():
     model = generic_model("sd3")
     model.fuse_qkv_projections()
@@ -180,6 +188,7 @@ def two_controlnets():
     ("build", "message"),
     [
         (custom_class, "Custom code cannot be quantized"),
+        (custom_pipeline, "OwnPipeline derives from none of diffusers' pipelines"),
         (merged_projections, "without merged projections"),
         (lambda: ForwardPipeline(unet()), "UNet2DModel, which is no transformer"),
         (

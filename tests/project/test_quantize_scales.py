@@ -22,6 +22,14 @@ LAYERS = [f"{ATTENTION}.{name}" for name in ("to_q", "to_k", "to_v", "to_out.0")
 ROWS = 8  # of each layer, for the slow oracle
 
 
+def without_ties(device):
+    """BF16 weights often lie halfway between two codes, where the last bit of a division decides."""
+    model, rng = pipelines.generic_model("sd3").float(), torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        weight.data *= 1 + 0.01 * torch.randn(weight.shape, generator=rng)
+    return model.to(device)
+
+
 def call_of(model):
     return {name: x.to(model.device) for name, x in generic.inputs("sd3", dtype=model.dtype).items()}
 
@@ -46,7 +54,7 @@ def inputs_of(model):
 
 
 def block_errors(error, x):
-    """For `[..., blocks, 16]`: squared, or with inputs `x`, each block's share of the output, damped by 1%."""
+    """For `[..., blocks, 16]`: squared, or with inputs `x`, the damped error in the output."""
     plain = error.square().sum(-1)
     if x is None:
         return plain
@@ -58,9 +66,9 @@ def block_errors(error, x):
 @pytest.mark.parametrize("algorithm", ["max", "mse", None])
 def test_the_export_holds_the_best_scale_of_every_block(algorithm, device, tmp_path):
     pytest.importorskip("modelopt")
-    stock = pipelines.generic_model("sd3").to(device)
+    stock = without_ties(device)
     seen = inputs_of(stock)
-    tensors = calibrated(pipelines.generic_model("sd3").to(device), tmp_path, algorithm=algorithm)
+    tensors = calibrated(without_ties(device), tmp_path, algorithm=algorithm)
     assert len({tensors[f"{name}.weight_scale_2"].item() for name in LAYERS[:3]}) == 1
 
     every_scale = torch.arange(1, 127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
@@ -73,7 +81,10 @@ def test_the_export_holds_the_best_scale_of_every_block(algorithm, device, tmp_p
         misses = blocks[..., None] - grids
         candidates = misses.gather(-1, misses.abs().argmin(-1, keepdim=True))[..., 0]
         excess = block_errors(blocks - exported, x).sum() / block_errors(candidates, x).amin(0).sum()
-        assert excess > 1.2 if algorithm == "max" else excess == pytest.approx(1, abs=1e-3), name
+        if algorithm == "max":
+            assert excess > 1.2, name
+        else:
+            assert excess.item() == pytest.approx(1, abs=1e-3), name
 
 
 def test_weights_whose_inputs_were_idle_survive_the_search(tmp_path):

@@ -82,13 +82,13 @@ def chroma_pipeline():
     )
 
 
-class ForwardPipeline(diffusers.DiffusionPipeline):
+class ForwardPipeline(diffusers.DiTPipeline):  # a checkpoint must name one of diffusers' own
     """Stands in for the pipeline of any class. A call is one forward of each model, with the given inputs."""
 
     _optional_components = ("controlnet",)
 
     def __init__(self, transformer, controlnet=None):
-        super().__init__()
+        diffusers.DiffusionPipeline.__init__(self)
         self.register_modules(transformer=transformer, controlnet=controlnet)
 
     @torch.no_grad()
