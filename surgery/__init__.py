@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from surgery.runtime.configure import configure
     from surgery.runtime.explain import explain
     from surgery.runtime.loading import load_pipeline, load_transformer
+    from surgery.runtime.optimize import optimize
 
 __version__ = "0.2.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "explain",
     "load_pipeline",
     "load_transformer",
+    "optimize",
     "quantize_pipeline",
 ]
 
@@ -37,6 +39,7 @@ _HOMES = {
     "explain": "surgery.runtime.explain",
     "load_pipeline": "surgery.runtime.loading",
     "load_transformer": "surgery.runtime.loading",
+    "optimize": "surgery.runtime.optimize",
     "quantize_pipeline": "surgery.quantize",
 }
 _QUANTIZER_TABLES = "diffusers.quantizers.auto"

@@ -17,16 +17,37 @@ from surgery.runtime.adopt import Bound, BoundBlock, binding_of
 from surgery.runtime.binding import bind_attention
 from surgery.runtime.diffusers_private import KeepsMergedLayers
 from surgery.runtime.linear import PackedLinear
-from surgery.runtime.loaded import execution_device, ignored_blocks, loaded, model_dtype
+from surgery.runtime.loaded import (
+    execution_device,
+    ignored_blocks,
+    is_loaded,
+    loaded,
+    model_dtype,
+    transformers_of,
+)
 from surgery.runtime.offload import is_offloaded
 
 
-def configure(model: nn.Module, **changes: Any) -> None:
-    """Changes any of `load_transformer`'s options in place. If one is refused, nothing changes."""
+def configure(model: Any, **changes: Any) -> None:
+    """Changes any of `load_transformer`'s options in place. If one is refused, nothing changes.
+
+    `model` is a transformer, or a pipeline, which stands for every re-packed transformer in it.
+    """
+    parts = [] if isinstance(model, nn.Module) else list(filter(is_loaded, transformers_of(model).values()))
+    for part, options in [(part, checked_options(part, changes)) for part in parts or [model]]:
+        apply_options(part, options)
+
+
+def checked_options(model: nn.Module, changes: dict[str, Any]) -> Options:
     model = torch_private.uncompiled(model)
+    options = loaded(model).options.changed(**changes)
+    check_model(model, options, execution_device(model), model_dtype(model))
+    return options
+
+
+def check_model(model: nn.Module, options: Options, device: torch.device, dtype: torch.dtype) -> None:
+    """Refuses what this model cannot serve there. Needs its modules, but no weights."""
     state = loaded(model)
-    options = state.options.changed(**changes)
-    device, dtype = execution_device(model), model_dtype(model)
     check_options(state.plan, options, device, dtype)
     precision = precision_of(options).on(device, dtype)
     for module in model.modules():  # refuses a kind of attention that the GPU lacks, or computes wrongly
@@ -36,6 +57,13 @@ def configure(model: nn.Module, **changes: Any) -> None:
         raise OptionError(
             "Choose weights= before enabling offloading, which keeps its own list of the tensors."
         )
+    if options.cuda_graph:
+        graphed_forward.GraphedForward(model).refuse_obstacles()
+
+
+def apply_options(model: nn.Module, options: Options) -> None:
+    """`options` have passed `check_model`."""
+    model = torch_private.uncompiled(model)
     if options.cuda_graph:
         graphed_forward.enable(model)
     else:

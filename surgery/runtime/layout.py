@@ -86,7 +86,7 @@ def layout_of(
         for path, m in root.named_modules()
         if not isinstance(m, nn.Linear) and not path.startswith(apart)
     }
-    settings = {path: _settings_of(module) for path, module in modules.items()}
+    settings = {path: settings_of(module) for path, module in modules.items()}
     members = {path: _members_of(module) for path, module in modules.items()}
     return Layout(
         own, merged, attentions, {path: m for path, m in modules.items() if path}, settings, members
@@ -99,7 +99,7 @@ def _members_of(module: nn.Module) -> list[str]:
     ]
 
 
-def _settings_of(module: nn.Module) -> dict[str, Any]:
+def settings_of(module: nn.Module) -> dict[str, Any]:
     """A QK-norm's eps is read when binding."""
     free = ("training", "eps") if isinstance(module, nn.RMSNorm) else ("training",)
     scalars = {

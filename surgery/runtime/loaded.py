@@ -7,6 +7,7 @@ import torch
 
 from surgery import torch_private
 from surgery.checkpoint.descriptors import Plan
+from surgery.checkpoint.files.components import convertible_components
 from surgery.errors import OptionError
 from surgery.options import Options
 from surgery.runtime.diffusers_private import accelerate_hook
@@ -29,9 +30,23 @@ def is_loaded(model: Any) -> bool:
 def loaded(model: Any) -> Loaded:
     if not is_loaded(model):
         raise OptionError(
-            f"This {type(model).__name__} is not a transformer loaded from a re-packed checkpoint."
+            f"This {type(model).__name__} is not a transformer loaded from a re-packed checkpoint, "
+            "nor one that `optimize` has packed."
         )
     return model._surgery
+
+
+def transformers_of(pipeline: Any) -> dict[str, torch.nn.Module]:
+    """A pipeline's transformers and ControlNets, by component. One that has two names is listed once."""
+    parts = {
+        name: part
+        for name, part in getattr(pipeline, "__dict__", {}).items()
+        if isinstance(part, torch.nn.Module)
+    }
+    kinds = {name: type(torch_private.uncompiled(part)) for name, part in parts.items()}
+    index = {name: [kind.__module__.partition(".")[0], kind.__name__] for name, kind in kinds.items()}
+    first_names = {id(parts[name]): name for name in reversed(convertible_components(index))}
+    return {name: part for name, part in parts.items() if first_names.get(id(part)) == name}
 
 
 def execution_device(model: Any) -> torch.device:

@@ -58,13 +58,16 @@ class SurgeryQuantizer(DiffusersQuantizer):
     parameters: frozenset[str]  # and those of the loaded model's parameters and children
     children: frozenset[str]
     verification: "Verification"  # only while the weights are loaded
+    from_memory = False  # `optimize` packed the model, so no file has given it checksums
 
-    def __init__(self, quantization_config: SurgeryConfig, **kwargs: Any) -> None:
+    def __init__(
+        self, quantization_config: SurgeryConfig, options: Options | None = None, **kwargs: Any
+    ) -> None:
         from surgery.checkpoint.format.config import read_plan
 
         super().__init__(quantization_config, **kwargs)
         self.plan = read_plan(quantization_config.content)
-        self.options = requested.get() or Options.at_load()
+        self.options = options or requested.get() or Options.at_load()
         unbiased = [layer.name for layer in self.plan.layers if not layer.bias]
         self.markers = {f"{name}.codes": f"{name}.dtype_marker" for name in unbiased}
 
@@ -101,13 +104,17 @@ class SurgeryQuantizer(DiffusersQuantizer):
         return missing_keys
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self.verification.finish()
+        del self.verification
+        self.finish(model)
+
+    def finish(self, model: Any) -> None:
+        """Makes a model whose tensors are all in place ready to run."""
         from surgery.runtime.configure import configure
         from surgery.runtime.linear import MergedSlice, PackedLinear
         from surgery.runtime.saving import guard_saving
 
         guard_saving()
-        self.verification.finish()
-        del self.verification
         model.requires_grad_(False)
         model.is_quantized = False  # lets `.to(dtype)` through: codes and scales are integers, and stay
         for module in model.modules():

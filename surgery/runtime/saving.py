@@ -11,7 +11,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ from surgery.errors import OptionError
 from surgery.options import keywords, refuse_unknown
 from surgery.runtime.loaded import is_loaded
 
-_DTYPES = {
+DTYPES = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
     torch.float32: "F32",
@@ -134,6 +134,8 @@ def _require_loadable(model: Any) -> None:
                 f"The model has gained {name!r}, for which a re-packed checkpoint has no place. "
                 "Put back the module that was replaced or wrapped before save_pretrained()."
             )
+    if quantizer.from_memory:
+        _record_checksums(quantizer.quantization_config.content, weights.tensors)
     settings, findings, file = json.loads(model.to_json_string()), Findings(), _MODEL / CONFIG
     try:
         config = read_config(settings.get("quantization_config"), file)
@@ -146,6 +148,23 @@ def _require_loadable(model: Any) -> None:
             f"Nothing was saved, because it could not be loaded again. {printable(first.tensor or CONFIG)}: "
             f"{printable(first.cause)} Undo the change, or load the model again."
         ) from None
+
+
+def _record_checksums(content: dict[str, Any], tensors: dict[str, Stored]) -> None:
+    """Into the `quantization_config` of a model that `optimize` packed."""
+    config, sums = read_config(content), _checksums(tensors)
+    integers = {name: tensor for name, tensor in tensors.items() if checksums.is_integer(tensor)}
+    recorded = replace(
+        config.checksums,
+        identity=hashing.of_json(sums),
+        quick=checksums.by_block({name: checksums.sample(t) for name, t in integers.items()}, config.blocks),
+        full=checksums.by_block({name: sums[name] for name in integers}, config.blocks),
+    )
+    content.update(replace(config, checksums=recorded).to_dict())
+
+
+def _checksums(tensors: dict[str, Stored]) -> dict[str, str]:
+    return {name: hashing.new(tensor.read().data).hexdigest() for name, tensor in tensors.items()}
 
 
 def stored_tensors(state_dict: dict[str, Any], stored: frozenset[str]) -> dict[str, torch.Tensor]:
@@ -166,8 +185,7 @@ def stored_tensors(state_dict: dict[str, Any], stored: frozenset[str]) -> dict[s
 def header_entries(tensors: dict[str, torch.Tensor], blocks: tuple[str, ...]) -> dict[str, str]:
     """The checksums that diffusers copies into the header of every shard."""
     stored = _as_weights(tensors).tensors
-    found = {name: hashing.new(tensor.read().data).hexdigest() for name, tensor in stored.items()}
-    return {hashing.BLOCKS_KEY: json.dumps(checksums.with_dtypes(found, stored, blocks))}
+    return {hashing.BLOCKS_KEY: json.dumps(checksums.with_dtypes(_checksums(stored), stored, blocks))}
 
 
 def _as_weights(tensors: dict[str, torch.Tensor]) -> Weights:
@@ -175,7 +193,7 @@ def _as_weights(tensors: dict[str, torch.Tensor]) -> Weights:
     for name, tensor in tensors.items():
         if tensor.is_meta:
             raise OptionError(f"{name!r} is offloaded and has no data. Save before enabling offloading.")
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in DTYPES:
             raise OptionError(f"{name!r} is {tensor.dtype}, which cannot be loaded. Save before casting it.")
-        stored[name] = _InMemory(_MODEL, name, _DTYPES[tensor.dtype], tuple(tensor.shape), 0, tensor)
+        stored[name] = _InMemory(_MODEL, name, DTYPES[tensor.dtype], tuple(tensor.shape), 0, tensor)
     return Weights(stored, {_MODEL: {}})

@@ -1,4 +1,4 @@
-"""Rebuilds a stock transformer, still on the meta device, around a checkpoint's descriptors."""
+"""Rebuilds a stock transformer around its descriptors. The new modules' tensors are on the meta device."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def swap_modules(model: Any, plan: Plan, options: Options, kept_in_fp32: Sequenc
         if (
             list(child.children())
             and list(child.parameters())
-            and not isinstance(child, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+            and not isinstance(child, nn.ModuleList | nn.Sequential | nn.ModuleDict | LeavesToPinnedMemory)
         ):
             adopt(child, LeavesToPinnedMemory)
     model._surgery = Loaded(plan, options, block_classes)
