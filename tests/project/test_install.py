@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ("surgery", "kernels", "recipes")
 
 MAIN_JOB = """
+import runpy
 import sys
 from pathlib import Path
 
@@ -38,6 +39,16 @@ with torch.no_grad():
     ours = model(**inputs).sample.flatten()
 assert torch.cosine_similarity(ours, expected["transformer.output.readback_fp32"].flatten(), 0) >= 0.9999
 assert next(activation.variants()).compile(90).cubin
+
+# The installed command, in this process: each new one would spend most of its time importing.
+pipelines, command = Path(sys.argv[2]), str(Path(sys.prefix, "bin", "surgery"))
+flags = "--format fp8 --steps 2 --height 16 --width 32 --device cpu"
+for name, own in (("picture", "--out fox.png"), ("video", "--frames 5 --out fox.mp4")):
+    sys.argv = [command, "generate", str(pipelines / name), "a red fox", *f"{flags} {own}".split()]
+    try:
+        runpy.run_path(command, run_name="__main__")
+    except SystemExit as end:
+        assert end.code == 0, name
 """
 
 
@@ -94,11 +105,7 @@ def test_an_installed_package_runs_the_main_job(package, source, export, unquant
 
     checkpoint = export("wan_small_nvfp4")
     run(prefix / "bin" / "surgery", "convert", checkpoint, "out", **away)
-    run(python, "-c", MAIN_JOB, checkpoint, **away)
-    flags = ("--format", "fp8", "--steps", 2, "--height", 16, "--width", 32, "--device", "cpu")
-    generate = (prefix / "bin" / "surgery", "generate", *flags)
-    run(*generate, unquantized / "picture", "a red fox", "--out", "fox.png", **away)
-    run(*generate, unquantized / "video", "a red fox", "--frames", 5, "--out", "fox.mp4", **away)
+    run(python, "-c", MAIN_JOB, checkpoint, unquantized, **away)
     with Image.open(tmp_path / "fox.png") as picture:
         assert picture.size == (32, 16) and len(picture.getcolors(512)) > 1
     header, *frames = imageio_ffmpeg.read_frames(tmp_path / "fox.mp4")

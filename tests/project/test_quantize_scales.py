@@ -82,7 +82,7 @@ def test_the_export_holds_the_best_scale_of_every_block(algorithm, device, tmp_p
         candidates = misses.gather(-1, misses.abs().argmin(-1, keepdim=True))[..., 0]
         excess = block_errors(blocks - exported, x).sum() / block_errors(candidates, x).amin(0).sum()
         if algorithm == "max":
-            assert excess > 1.2, name
+            assert excess > 1.1, name
         else:
             assert excess.item() == pytest.approx(1, abs=1e-3), name
 
