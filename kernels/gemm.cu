@@ -6,6 +6,7 @@
 // x is E4M3 [rows, K] and w is E4M3 [channels, K]; channels is a multiple of 128. A LoRA's factors,
 // low and up, are 16-bit: they pass through the same ring, 64 ranks a step, into the same accumulator.
 //
+// W_ROW_SCALES and X_TOKEN_SCALES: each row of w, or of x, has a scale of its own.
 // PER_ROW: the residual or the gate is not one sample's, so each row finds its own.
 //
 // A block is persistent and takes tiles of 128 channels by TOKENS rows. It computes the transpose,
@@ -26,7 +27,8 @@
 
 constexpr int W_BYTES = 128 * 128, STAGE_BYTES = W_BYTES + TOKENS * 128;
 constexpr int Y_AT = STAGES * STAGE_BYTES, BARRIERS_AT = Y_AT + TOKENS * 256, TAKEN_AT = BARRIERS_AT + 16 * (STAGES + 1);
-static_assert(TOKENS % 16 == 0 && TAKEN_AT + 4 <= SHARED_BYTES);
+constexpr int SCALES_AT = BARRIERS_AT + 256;  // a tile's token scales, once for each multiplying warp
+static_assert(TOKENS % 16 == 0 && TAKEN_AT + 4 <= SCALES_AT && SCALES_AT + X_TOKEN_SCALES * 32 * TOKENS <= SHARED_BYTES);
 
 struct Params {
   Expansion prefetch;  // of a later GEMM's weight; all zeros for none
@@ -203,34 +205,61 @@ DEVICE void accumulate(Sums& sums, Shared shared, Ring<STAGES>& ring, u32 steps,
   release<CLUSTER>(shared.empty(previous));
 }
 
+// They arrive while the tile is multiplied. With a copy for each warp, no barrier is needed.
+DEVICE void fetch_token_scales(const Params& p, Shared shared, u32 row, u32 warp) {
+  for (u32 token = threadIdx.x % 32; token < TOKENS; token += 32)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+                 :: "r"(shared.base + SCALES_AT + 4 * (warp * TOKENS + token)), "l"(p.x_scale + min(row + token, u32(p.store.rows) - 1))
+                 : "memory");
+}
+
+// Of each 16 tokens, a thread has sums for two neighbours and for the two that lie 8 further on.
+DEVICE float4 token_scales(u32 warp, int sixteen) {
+  if constexpr (!X_TOKEN_SCALES) return make_float4(1, 1, 1, 1);
+  const float2* two = reinterpret_cast<const float2*>(memory + SCALES_AT + 4 * warp * TOKENS) + 8 * sixteen + threadIdx.x % 4;
+  return make_float4(two[0].x, two[0].y, two[4].x, two[4].y);
+}
+
 DEVICE void multiply(const Params& p, Shared shared) {
   const u32 lane = threadIdx.x % 32, warp = __shfl_sync(WARP, threadIdx.x / 32, 0), count = Tile::count(p);
   Ring<STAGES> ring;
   for (u32 n = 0; n < count; ++n) {
-    const u32 channel = Tile(p, n).channel + warp * 16 + lane / 4;
-    const float alpha = p.w_scale[channel / u32(p.segment_channels)] * *p.x_scale;
+    const Tile tile(p, n);
+    const u32 channel = tile.channel + warp * 16 + lane / 4;
+    const float x_scale = X_TOKEN_SCALES ? 1.0f : *p.x_scale;
+    const float alpha = p.w_scale[W_ROW_SCALES ? channel : channel / u32(p.segment_channels)] * x_scale;
+    const float other_alpha = W_ROW_SCALES ? p.w_scale[channel + 8] * x_scale : alpha;
     const u32 bias[2] = {p.bias ? p.bias[channel] : 0u, p.bias ? p.bias[channel + 8] : 0u};
+    if constexpr (X_TOKEN_SCALES) fetch_token_scales(p, shared, tile.row, warp);
     Sums sums;
     accumulate<false>(sums, shared, ring, p.steps, warp);
-    float scale = alpha * p.factor;
+    if constexpr (X_TOKEN_SCALES) {
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      __syncwarp();
+    }
+    // Sums come in fours: two tokens of this thread's channel, then of the channel 8 further on.
+    const float scale[2] = {alpha * p.factor, other_alpha * p.factor};
+    const auto sum = [&](int i) -> u32& { return sums[i / (MMA_TOKENS / 2)][i % (MMA_TOKENS / 2)]; };
+    const auto times = [&](int i, float4 s) { return __uint_as_float(sum(i)) * (i % 8 < 4 ? (i % 2 ? s.y : s.x) : (i % 2 ? s.w : s.z)); };
     if constexpr (LOW_RANK) {
-      UNROLL for (int part = 0; part < PARTS; ++part)
-        UNROLL for (int i = 0; i < MMA_TOKENS / 2; ++i) sums[part][i] = __float_as_uint(__uint_as_float(sums[part][i]) * scale);
+      UNROLL for (int i = 0; i < TOKENS / 2; ++i) sum(i) = __float_as_uint(times(i, token_scales(warp, i / 8)) * scale[i / 2 % 2]);
       accumulate<true>(sums, shared, ring, p.rank_steps, warp);
-      scale = 1;
     }
 
     const float offset[2] = {unpack(bias[0]).x, unpack(bias[1]).x};
-    const auto pair = [&](int i) {
-      const u32* sum = sums[i / (MMA_TOKENS / 4)] + i % (MMA_TOKENS / 4) * 2;
-      return pack(fmaf(__uint_as_float(sum[0]), scale, offset[i % 2]), fmaf(__uint_as_float(sum[1]), scale, offset[i % 2]));
-    };
     const u32 y = shared.base + y_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+    float4 next = token_scales(warp, 0);  // a turn ahead, since no load may pass a store
     shared.empty(Y_SLOT).wait(n % 2 ^ 1);
-    UNROLL for (int i = 0; i < TOKENS / 16; ++i)
+    UNROLL for (int i = 0; i < TOKENS / 16; ++i) {
+      const float4 now = next;
+      if (i + 1 < TOKENS / 16) next = token_scales(warp, i + 1);
+      const auto value = [&](int j) {
+        return LOW_RANK ? __uint_as_float(sum(j)) + offset[j / 2 % 2] : fmaf(times(j, now), scale[j / 2 % 2], offset[j / 2 % 2]);
+      };
+      const auto pair = [&](int j) { return pack(value(8 * i + 2 * j), value(8 * i + 2 * j + 1)); };
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                   :: "r"(y + i * 16 * 256), "r"(pair(4 * i)), "r"(pair(4 * i + 1)), "r"(pair(4 * i + 2)), "r"(pair(4 * i + 3))
-                   : "memory");
+                   :: "r"(y + i * 16 * 256), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory");
+    }
     __syncwarp();
     release<1>(shared.full(Y_SLOT));
   }

@@ -1,4 +1,4 @@
-// A few rows against packed NVFP4 weights, which are read once and never expanded:
+// A few rows against NVFP4 weights, or with FP8 E4M3 ones, which are read once and never expanded:
 //
 //   out = scales * (quantize(round(silu(x))) @ W^T) + bias + offset     SILU, QUANTIZE; FP32 out
 //
@@ -10,7 +10,7 @@
 // warps take turns along K, 128 columns at a time, each with DEPTH turns in flight from before x is prepared.
 #include "formats.cuh"
 
-constexpr int SPLITS = 4, DEPTH = 2, THREADS = 32 * SPLITS;
+constexpr int SPLITS = 4, THREADS = 32 * SPLITS, PER_BYTE = FP8 ? 1 : 2, DEPTH = PER_BYTE;
 constexpr float HEADROOM = 256;  // E2M1_BIAS x 448 would overflow, so weights decode this much too small
 
 struct Params {
@@ -45,19 +45,28 @@ DEVICE Packed<16> prepare(const u16* x, const Nvfp4Quantizer& quantize) {
 
 // 32 columns of two rows, 8 apart.
 struct Turn {
-  uint4 codes[2];
+  u32 codes[2][8 / PER_BYTE];
   u32 scales[2];
+
+  // Columns i and i + 4 of the row's `eight`th eight, divided by HEADROOM.
+  DEVICE u32 pair(int row, int eight, int i) const {
+#if FP8
+    // An E4M3 code is a 16-bit float with the exponent's high bits missing.
+    const u32 two = __byte_perm(codes[row][2 * eight], codes[row][2 * eight + 1], 0x4000 + 0x1010 * i);
+    const u32 small = (two & 0x80008000u) | (two & 0x7f007f00u) >> (HALF ? 1 : 4);
+    return HALF ? small : multiply_pairs(small, pack(0x1p120f / HEADROOM, 0x1p120f / HEADROOM));
+#else
+    const float s = decode_scale(scales[row] >> eight / 2 * 8 & 0xff) * (E2M1_BIAS / HEADROOM);
+    return multiply_pairs(decode_e2m1(codes[row][eight] >> 4 * i), pack(s, s));
+#endif
+  }
 };
 
 DEVICE void accumulate(float (&sum)[4], const Turn& turn, const u16* x) {
   UNROLL for (int word = 0; word < 4; ++word) {
     u32 a[2][4];
-    UNROLL for (int r = 0; r < 2; ++r) {
-      const uint4& c = turn.codes[r];
-      const u32 eight = word == 0 ? c.x : word == 1 ? c.y : word == 2 ? c.z : c.w;
-      const float s = decode_scale(turn.scales[r] >> word / 2 * 8 & 0xff) * (E2M1_BIAS / HEADROOM);
-      UNROLL for (int i = 0; i < 4; ++i) a[r][i] = multiply_pairs(decode_e2m1(eight >> 4 * i), pack(s, s));
-    }
+    UNROLL for (int r = 0; r < 2; ++r)
+      UNROLL for (int i = 0; i < 4; ++i) a[r][i] = turn.pair(r, word, i);
     const auto b = Packed<8>::load(x + 8 * word);
     UNROLL for (int i = 0; i < 4; i += 2)
       asm("mma.sync.aligned.m16n8k16.row.col.f32."
@@ -79,25 +88,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, 9) gemv(const __grid_const
   const u32 rows = p.rows, width = p.padded_width, first_sample = blockIdx.y * SAMPLES;
   const u32 span = (width + 127) / 128 * 128, pitch = span + 8;  // 16 bytes of skew between samples
   u16* xs = reinterpret_cast<u16*>(shared);
-  const u32 first = blockIdx.x * 16;
+  const u32 first = blockIdx.x * 16, row_bytes = width / PER_BYTE;
   if (threadIdx.x == 0) {  // the weights do not depend on the kernel before
-    warm_l2(p.codes + u64(first) * (width / 2), min(rows - first, 16) * (width / 2));
-    warm_l2(p.block_scales + u64(blockIdx.x) * width, width);
+    warm_l2(p.codes + u64(first) * row_bytes, min(rows - first, 16) * row_bytes);
+    if constexpr (!FP8) warm_l2(p.block_scales + u64(blockIdx.x) * width, width);
     if (p.offset) asm volatile("prefetch.global.L2 [%0];" :: "l"(p.offset + first));
   }
   await_predecessor();
 
   // Rows past the last read the last one's codes, and the padding of the scales.
   const u32 row = first + lane / 4;
-  const u8* codes[2] = {p.codes + u64(min(row, rows - 1)) * (width / 2), p.codes + u64(min(row + 8, rows - 1)) * (width / 2)};
+  const u8* codes[2] = {p.codes + u64(min(row, rows - 1)) * row_bytes, p.codes + u64(min(row + 8, rows - 1)) * row_bytes};
   const u8* scales = p.block_scales + swizzled(row, 0, width / 64);
   const auto request = [&](Turn& turn, u32 start) {
     const u32 column = start + lane % 4 * 32;
     turn = {};
     if (column >= width) return;
     UNROLL for (int r = 0; r < 2; ++r) {
-      turn.codes[r] = *reinterpret_cast<const uint4*>(codes[r] + column / 2);
-      turn.scales[r] = *reinterpret_cast<const u16*>(scales + swizzled(8 * r, column / 16, 0));
+      UNROLL for (int part = 0; part < 2 / PER_BYTE; ++part) {
+        const uint4 v = reinterpret_cast<const uint4*>(codes[r] + column / PER_BYTE)[part];
+        u32* to = turn.codes[r] + 4 * part;
+        to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
+      }
+      if constexpr (!FP8) turn.scales[r] = *reinterpret_cast<const u16*>(scales + swizzled(8 * r, column / 16, 0));
     }
   };
   Turn turns[DEPTH];

@@ -146,7 +146,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
     if constexpr (AFFINE || MODULATE) {
       UNROLL for (int i = 0; i < 16; ++i) v[i] = fmaf(v[i], multiplier[i], addend[i]);
     }
-    if (active) writer.write(row, column, Packed<16>::from(v));
-    else writer.pad_columns(row, column);
+    const Packed<16> out[1] = {active ? Packed<16>::from(v) : Packed<16>{}};
+    const Writer to = TOKEN_SCALES ? token_writer<WARPS>(p.store, row, out) : writer;
+    if (active) to.write(row, column, out[0]);
+    else to.pad_columns(row, column);
   }
 }

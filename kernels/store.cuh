@@ -2,6 +2,7 @@
 //
 // DENSE writes them as they are. FORMAT adds E4M3 codes (1), or packed E2M1 codes with a swizzled
 // block scale (2). Rows count over batch and tokens; columns count from the producer's first.
+// The codes have one calibrated scale, or with TOKEN_SCALES each row gets its own from `token_writer`.
 #pragma once
 #include "formats.cuh"
 
@@ -11,7 +12,7 @@ struct Store {
   u16* dense;
   u8* codes;
   u8* block_scales;
-  const float* scale;
+  float* scale;
   float factor;
   i64 rows;
   i64 dense_width, padded_width;  // of the whole operand
@@ -24,7 +25,7 @@ struct Writer {
   Divisor by_scale;
   Nvfp4Quantizer nvfp4;
 
-  DEVICE explicit Writer(const Store& store) : Writer(store, FORMAT ? store.factor * *store.scale : 1.0f) {}
+  DEVICE explicit Writer(const Store& store) : Writer(store, FORMAT && !TOKEN_SCALES ? store.factor * *store.scale : 1.0f) {}
   DEVICE Writer(const Store& store, float scale) : to(store), by_scale(scale), nvfp4(scale) {}
 
   DEVICE void write(u32 row, u32 column, const Packed<16>& x) const {
@@ -73,3 +74,20 @@ struct Writer {
     *scale_of(row, column / 16) = u8(block.scale);
   }
 };
+
+// The writer of a row that a block of WARPS warps holds in its threads' `x`, zeros where they have none.
+// It stores the scale that maps the row's largest magnitude to the format's. All threads call this
+// together, and a barrier has to come between two calls.
+template <int WARPS, int N>
+DEVICE Writer token_writer(const Store& to, u32 row, const Packed<16> (&x)[N]) {
+  constexpr float SMALLEST_RANGE = 0x1p-64f, STEP = FORMAT == E4M3 ? 1.0f / 448 : 1.0f / (6 * 448);
+  __shared__ u32 of_warp[WARPS];
+  u32 largest = __float_as_uint(SMALLEST_RANGE);  // as integers, magnitudes keep their order and NaN is the largest
+  UNROLL for (int c = 0; c < N; ++c) largest = max(largest, __float_as_uint(block_max(x[c])) & 0x7fffffff);
+  largest = __reduce_max_sync(WARP, largest);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = largest;
+  __syncthreads();
+  const float scale = __uint_as_float(__reduce_max_sync(WARP, of_warp[min(threadIdx.x % 32, WARPS - 1)])) * STEP;
+  if (threadIdx.x == 0) to.scale[row] = scale;
+  return Writer(to, scale);
+}

@@ -22,6 +22,8 @@ TILE_ROWS = 128
 TILE_COLUMNS = 4 * BLOCK
 # code x block scale reaches 2688. The next power of two that brings it inside E4M3:
 EXPANSION_DIVISOR = 8.0
+LARGEST = {"e4m3": E4M3_MAX, "nvfp4": E2M1_MAX * E4M3_MAX}  # in units of the tensor scale
+SMALLEST_RANGE = 2.0**-64  # so that a token of zeros has a scale to divide by
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -89,10 +91,16 @@ def decode_e4m3(codes: Tensor) -> Tensor:
     return codes.view(torch.float8_e4m3fn).float()
 
 
+def token_scales(values: Tensor, format: str) -> Tensor:
+    """FP32 `[...]` for `[..., K]`: the scale that takes each row's largest magnitude to the format's."""
+    return values.abs().amax(-1).float().clamp(min=SMALLEST_RANGE) * (1 / LARGEST[format])
+
+
 def quantize_nvfp4(values: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
     """`[..., K]` to packed codes `[..., K/2]` and row-major block scales `[..., K/16]`, unpadded.
 
-    A block whose scale rounds to zero gets zero codes; a NaN makes its block's scale NaN.
+    `tensor_scale` is one value, or `[..., 1]`. A block whose scale rounds to zero gets zero codes; a NaN
+    makes its block's scale NaN.
     """
     blocks = values.float().unflatten(-1, (-1, BLOCK))
     scales = encode_e4m3(blocks.abs().amax(-1) / (E2M1_MAX * tensor_scale))

@@ -11,11 +11,12 @@ import torch
 import surgery
 from surgery import options, resources
 from surgery.checkpoint.findings import printable
-from surgery.cuda.driver import architecture
+from surgery.cuda import driver
+from surgery.engine.precision import GPU_SYSTEMS, default_mode, why_slower
 from surgery.errors import KernelError, OptionError
 from surgery.ops import attention, selftest, targets
 
-PACKAGES = ("torch", "triton", "diffusers", "cuda-core", "cuda-bindings", "nvidia-cudnn-frontend")
+PACKAGES = ("torch", "triton", "diffusers", "cuda-bindings", "nvidia-cudnn-frontend")
 NATIVE_INSTRUCTIONS = {
     "FP8 MMA": ("e4m3.e4m3", "kind::f8f6f4"),
     "NVFP4 MMA": ("mxf4nvf4",),
@@ -28,6 +29,9 @@ def run(arch: Sequence[str] = ()) -> int:
     """Prints the report and returns the exit status. With `arch`, only compiles, for those targets."""
     capabilities = list(dict.fromkeys(map(targets.capability_of, arch)))
     _environment()
+    if sys.platform != "linux":
+        print(f'\n{GPU_SYSTEMS} Here, `check`, `convert` and device="cpu" are all that can work.')
+        return 1
     if capabilities:
         sound = [_compiles(capability) for capability in capabilities]
     elif torch.cuda.is_available():
@@ -57,10 +61,8 @@ def _environment() -> None:
         except importlib.metadata.PackageNotFoundError:
             _row(package, "not installed")
     _row("CUDA of torch", torch.version.cuda or "none")
-    if torch.cuda.is_available():
-        from cuda.bindings import driver
-
-        version = driver.cuDriverGetVersion()[1]
+    if torch.cuda.is_available() and sys.platform == "linux":
+        version = driver.api().cuDriverGetVersion()[1]
         _row("CUDA of the driver", f"{version // 1000}.{version % 1000 // 10}")
         _row("GPUs", ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))))
     _row("Cache", resources.cache_folder(""))
@@ -84,7 +86,7 @@ def _compiles(capability: int) -> bool:
         if any(spelling in build.ptx for spelling in spellings for build in builds)
     ]
     _row(
-        architecture(capability),
+        driver.architecture(capability),
         f"{len(builds)} kernels compile and fit, {len(faults)} FAILED"
         if faults
         else f"all {len(builds)} kernels compile and fit",
@@ -97,27 +99,28 @@ def _compiles(capability: int) -> bool:
 
 def _works(index: int) -> bool:
     device, gpu = torch.device("cuda", index), torch.cuda.get_device_properties(index)
-    capability = 10 * gpu.major + gpu.minor
+    capability = driver.capability(index)
     print()
     _row(
         str(device),
         f"{gpu.name}, sm_{capability}, {gpu.multi_processor_count} SMs, {gpu.total_memory / 1e9:.0f} GB",
     )
     try:
-        architecture(capability)
+        driver.architecture(capability)
     except KernelError as error:
         _row("  FAILED", error)
         return False
 
-    default = "nvfp4" if capability >= 100 else "fp8" if capability >= 89 else "bf16"
     sound = []
     for mode in ("nvfp4", "fp8", "bf16"):
         label = f"  activations={mode}"
         if mode == "fp8" and capability < 89:
             _row(label, "unavailable: no FP8 tensor cores")
             continue
-        note = "the default" if mode == default else "decoded to 16 bits" if mode == "nvfp4" else ""
-        sound.append(_passes(label, note, selftest.layers, device, torch.bfloat16, mode, "auto", True))
+        note = _slowness(capability, "activations", mode) or "the default" * (
+            mode == default_mode(capability)
+        )
+        sound.append(_passes(label, note, _layers, device, mode))
     for kind in ("bf16", "fp8", "int8"):
         label = f"  attention={kind}"
         try:
@@ -125,12 +128,19 @@ def _works(index: int) -> bool:
         except OptionError as error:
             _row(label, "by diffusers" if kind == "bf16" else f"unavailable: {error}")
             continue
-        sound.append(
-            _passes(
-                label, f"{kernel} kernel", selftest.attention_kernel, device, torch.bfloat16, kind, _HEAD_DIM
-            )
-        )
+        note = "; ".join(filter(None, [f"{kernel} kernel", _slowness(capability, "attention", kind)]))
+        sound.append(_passes(label, note, selftest.attention_kernel, device, torch.bfloat16, kind, _HEAD_DIM))
     return all(sound)
+
+
+def _slowness(capability: int, option: str, value: str) -> str:
+    reason = why_slower(capability, option, value)
+    return f"slower than the default: {reason}" * bool(reason)
+
+
+def _layers(device: torch.device, mode: str) -> None:
+    for kind in (selftest.CALIBRATED_NVFP4, selftest.UNCALIBRATED_FP8):
+        selftest.layers(device, torch.bfloat16, mode, "auto", True, kind)
 
 
 def _passes(label: str, note: str, self_test: Callable[..., None], *arguments: object) -> bool:

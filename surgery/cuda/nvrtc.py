@@ -3,8 +3,7 @@
 import ctypes
 import functools
 import hashlib
-import io
-import threading
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +13,6 @@ from surgery.cuda.launch import Binary, Function
 from surgery.cuda.parameters import walk
 from surgery.cuda.recording import Prefetch
 from surgery.errors import KernelError
-
-_IMPORTING = threading.Lock()  # a second thread would find cuda.core half imported
 
 
 class Compiled(NamedTuple):
@@ -72,29 +69,29 @@ class Kernel:
 
     def compile(self, capability: int) -> Compiled:
         """Needs no GPU."""
-        architecture = driver.architecture(capability)
-        try:
-            with _IMPORTING:
-                from cuda.bindings import nvrtc
-                from cuda.core import Program, ProgramOptions
-
-            options = ProgramOptions(
-                name=f"{self.entry}.main.cu",
-                arch=architecture,
-                std="c++17",
-                include_path=str(resources.folder("kernels")),
-                define_macro=[(name, str(value)) for name, value in self.defines.items()],
-                ptxas_options="-v",
+        nvrtc, architecture = _api(), driver.architecture(capability)
+        if capability not in nvrtc.nvrtcGetSupportedArchs()[1]:
+            raise KernelError(
+                f"NVRTC {_version()} is too old for {architecture}. It comes with torch: "
+                "install a build of torch for a newer CUDA, such as 13.0."
             )
-            log = io.StringIO()
-            program = Program(self._text(), "c++", options)
-            cubin = bytes(program.compile("cubin", logs=log).code)
-            # cuda-core returns PTX only where there is a driver to load it.
-            ptx = b" " * nvrtc.nvrtcGetPTXSize(program.handle)[1]
-            nvrtc.nvrtcGetPTX(program.handle, ptx)
-        except Exception as error:
-            raise KernelError(f"NVRTC could not compile {self} for {architecture}: {error}") from error
-        return Compiled(cubin, ptx.rstrip(b"\0").decode(), log.getvalue())
+        options = [
+            f"--gpu-architecture={architecture}",
+            "--std=c++17",
+            f"--include-path={resources.folder('kernels')}",
+            "--ptxas-options=-v",
+            *(f"--define-macro={name}={value}" for name, value in self.defines.items()),
+        ]
+        created = nvrtc.nvrtcCreateProgram(self._text().encode(), f"{self.entry}.main.cu".encode(), 0, [], [])
+        program = driver.checked(created, f"compiling {self}")
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), list(map(os.fsencode, options)))
+            log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if status:
+                raise KernelError(f"NVRTC could not compile {self} for {architecture}: {status.name}\n{log}")
+            return Compiled(_fetch(program, "CUBIN"), _fetch(program, "PTX").rstrip(b"\0").decode(), log)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
 
     def _text(self) -> str:
         fields = (
@@ -105,13 +102,29 @@ class Kernel:
 
 
 @functools.cache
-def _toolchain() -> str:
-    """Everything besides the macros that decides a build: compiler, sources, headers and flags."""
+def _api() -> Any:
+    """`cuda.bindings.nvrtc`, in the version that torch brought."""
     try:
         from cuda.bindings import nvrtc
 
-        version = nvrtc.nvrtcVersion()[1:]
-    except Exception as error:
+        nvrtc.nvrtcVersion()  # loads the library
+    except (ImportError, RuntimeError, OSError) as error:
         raise KernelError(f"NVRTC is not available; it comes with torch's CUDA builds: {error}") from error
+    return nvrtc
+
+
+def _version() -> str:
+    return ".".join(map(str, _api().nvrtcVersion()[1:]))
+
+
+def _fetch(program: Any, part: str) -> bytes:
+    content = bytearray(driver.checked(getattr(_api(), f"nvrtcGet{part}Size")(program), part))
+    driver.checked(getattr(_api(), f"nvrtcGet{part}")(program, content), part)
+    return bytes(content)
+
+
+@functools.cache
+def _toolchain() -> str:
+    """Everything besides the macros that decides a build: compiler, sources, headers and flags."""
     files = [*sorted(resources.folder("kernels").glob("*.cu*")), Path(__file__)]
-    return hashlib.sha256(repr((version, [file.read_bytes() for file in files])).encode()).hexdigest()
+    return hashlib.sha256(repr((_version(), [file.read_bytes() for file in files])).encode()).hexdigest()

@@ -12,6 +12,7 @@ from surgery.engine.weights import PackedWeights
 from surgery.ops import gemm
 from surgery.ops.activation import activation
 from surgery.ops.gemv import gemv
+from surgery.ops.quantize_tokens import quantize_tokens
 from surgery.ops.records import DENSE, PLAIN, Epilogue, LowRank, Operand, Store, Weight
 
 
@@ -35,7 +36,10 @@ class Linear:
 
 def finish(y: Tensor, epilogue: Epilogue, to: Store) -> Operand:
     """Runs an epilogue and a store on a result that is in memory already."""
-    if epilogue.activation is not None or epilogue.residual is not None or to.into is not None:
+    plain = epilogue.activation is None and epilogue.residual is None
+    if to.format is not None and to.scale is None:
+        return quantize_tokens(y if plain else activation(y, DENSE, epilogue).values, to.format)
+    if not plain or to.into is not None:
         return activation(y, to, epilogue)
     if to.format is None:
         return Operand(y)
@@ -120,10 +124,12 @@ class Packed(Linear):
                 F.pad(x, (0, padding)),
                 None if smoothing is None else F.pad(smoothing, (0, padding)),
             )
-        if self.format is None:
-            return Operand(x) if smoothing is None else activation(x, DENSE, PLAIN, smoothing)
-        to = Store(self.format, own["input_scale_bits"], self.factor, dense=self.weights.rank > 0)
-        return activation(x, to, PLAIN, smoothing)
+        if self.format is not None and self.weights.calibrated:
+            to = Store(self.format, own["input_scale_bits"], self.factor, dense=self.weights.rank > 0)
+            return activation(x, to, PLAIN, smoothing)
+        if smoothing is not None:
+            x = activation(x, DENSE, PLAIN, smoothing).values
+        return Operand(x) if self.format is None else quantize_tokens(x, self.format)
 
     def _segment_of(self, weight: Weight, index: int) -> Weight:
         rows = slice(sum(self.widths[:index]), sum(self.widths[: index + 1]))
@@ -134,13 +140,19 @@ class Packed(Linear):
                 block_scales[rows] if whole_tiles else formats.swizzle(formats.unswizzle(block_scales)[rows])
             )
         bias, expanded = (None if part is None else part[rows] for part in (weight.bias, weight.expanded))
-        return Weight(weight.codes[rows], block_scales, weight.scale[index : index + 1], bias, True, expanded)
+        scale = weight.scale[rows] if self.weights.row_scales else weight.scale[index : index + 1]
+        return Weight(weight.codes[rows], block_scales, scale, bias, not self.weights.row_scales, expanded)
 
     def describe(self) -> str:
         text = self._precision_and(
             "GEMM" if self.gemm.kernel == "reference" else f"GEMM ({self.gemm.kernel})"
         ) + " after its own quantize kernel" * bool(self.format and not self.shared)
-        return text + " + low rank" * bool(self.weights.rank)
+        return text + " + low rank" * bool(self.weights.rank) + self._scale()
+
+    def _scale(self) -> str:
+        if self.format is None:
+            return ""
+        return ", static scale" if self.weights.calibrated else ", run-time scales"
 
     def _precision_and(self, kernel: str) -> str:
         bits = {"nvfp4": 4, "e4m3": 8, "fp8": 8, None: 16}
@@ -148,7 +160,7 @@ class Packed(Linear):
 
 
 class PackedRows(Packed):
-    """An NVFP4 AdaLN linear. The GEMV reads its weights as they are, without expanding them."""
+    """An AdaLN linear. The GEMV reads its weights as they are, without expanding them."""
 
     def __call__(
         self, x: Operand, epilogue: Epilogue = PLAIN, to: Store = DENSE, low_rank: LowRank | None = None
@@ -167,7 +179,7 @@ class PackedRows(Packed):
         return y + F.linear(F.linear(x, own["low_rank_down"]), own["low_rank_up"]) if weights.rank else y
 
     def describe(self) -> str:
-        return self._precision_and("GEMV") + " + low rank" * bool(self.weights.rank)
+        return self._precision_and("GEMV") + " + low rank" * bool(self.weights.rank) + self._scale()
 
 
 def bind(
@@ -176,5 +188,6 @@ def bind(
     """`shares`: its site quantizes for it."""
     if weights.exact:
         return Exact(weights, segment)
-    kind = PackedRows if weights.modulates and weights.format == "nvfp4" else Packed
+    fits_gemv = weights.modulates and weights.input_format(precision.activations)[0] != "e4m3"
+    kind = PackedRows if fits_gemv else Packed
     return kind(weights, precision, shares, segment)

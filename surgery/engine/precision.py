@@ -1,13 +1,17 @@
 """The value that decides which kernels a module runs, and how it follows the device."""
 
+import sys
 from typing import NamedTuple
 
 import torch
 
+from surgery.cuda import driver
 from surgery.errors import OptionError
 from surgery.ops import selftest
+from surgery.ops.gemm.problem import NATIVE_NVFP4
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+GPU_SYSTEMS = "The GPU kernels run on Linux, and on Windows through WSL2."
 
 
 class Precision(NamedTuple):
@@ -21,21 +25,29 @@ class Precision(NamedTuple):
     attention: tuple[str, ...]  # the kind of each attention module in it
     attention_min_tokens: int
     stock_attention: bool
+    layer_kinds: tuple[selftest.LayerKind, ...]  # in the whole model
     # These two come with a call, since a model may be loaded on one device and run on another.
     device: torch.device = torch.device("meta")
     dtype: torch.dtype = torch.float32
 
     def on(self, device: torch.device, dtype: torch.dtype) -> "Precision":
         """With "auto" resolved. On a GPU, the kernels have then passed their self-test."""
-        mode = _tested_mode(device, dtype, self.activations, self.gemm, self.fuse)
+        mode = _tested_mode(device, dtype, self.activations, self.gemm, self.fuse, self.layer_kinds)
         return self._replace(activations=mode, device=device, dtype=dtype)
 
 
 @torch.compiler.assume_constant_result
-def _tested_mode(device: torch.device, dtype: torch.dtype, activations: str, gemm: str, fuse: bool) -> str:
+def _tested_mode(
+    device: torch.device,
+    dtype: torch.dtype,
+    activations: str,
+    gemm: str,
+    fuse: bool,
+    kinds: tuple[selftest.LayerKind, ...],
+) -> str:
     mode = resolve(device, dtype, activations)
-    if device.type == "cuda":
-        selftest.layers(device, dtype, mode, gemm, fuse)
+    for kind in kinds if device.type == "cuda" else ():
+        selftest.layers(device, dtype, mode, gemm, fuse, kind)
     return mode
 
 
@@ -47,6 +59,8 @@ def resolve(device: torch.device, dtype: torch.dtype, activations: str) -> str:
         return "bf16" if activations == "auto" else activations
     if device.type != "cuda":
         raise OptionError(f"device={str(device)!r} is not one of 'cuda', 'cpu'.")
+    if sys.platform != "linux":
+        raise OptionError(f"{GPU_SYSTEMS} Here, pass device='cpu'.")
     if not torch.cuda.is_available():
         raise OptionError("PyTorch finds no CUDA device. Pass device='cpu', or run `surgery doctor`.")
     if (device.index or 0) >= (count := torch.cuda.device_count()):
@@ -56,14 +70,39 @@ def resolve(device: torch.device, dtype: torch.dtype, activations: str) -> str:
             "The kernels run torch.bfloat16 and torch.float16; torch.float32 is for the CPU. "
             "Load with dtype=torch.bfloat16."
         )
-    capability = torch.cuda.get_device_capability(device)
-    if capability < (8, 0):
+    capability = driver.capability(device.index or 0)
+    if capability < 80:
         raise OptionError(f"{torch.cuda.get_device_name(device)} is older than Ampere. Pass device='cpu'.")
     if activations == "auto":
-        return "nvfp4" if capability >= (10, 0) else "fp8" if capability >= (8, 9) else "bf16"
-    if activations == "fp8" and capability < (8, 9):
+        return default_mode(capability)
+    if activations == "fp8" and capability < 89:
         raise OptionError(
             f"{torch.cuda.get_device_name(device)} has no FP8 tensor cores. "
             "Choose activations='auto', 'bf16' or 'nvfp4'."
         )
     return activations
+
+
+def default_mode(capability: int) -> str:
+    return "nvfp4" if capability >= 100 else "fp8" if capability >= 89 else "bf16"
+
+
+def why_slower(capability: int, option: str, value: str) -> str:
+    """Why this value of `activations` or `attention` is slower on such a GPU than the default, if it is."""
+    if option == "activations" and value == "nvfp4" and capability not in NATIVE_NVFP4:
+        return "this GPU has no FP4 tensor cores, so the codes are decoded to 16 bits, exactly"
+    if option == "activations" and value not in ("auto", default_mode(capability)):
+        return f"this GPU multiplies {default_mode(capability)!r} at a higher rate"
+    if option == "attention" and value == "int8" and capability == 103:
+        return "this GPU's INT8 rate is far below its 16-bit rate; 'fp8' is its fast kind"
+    if option == "attention" and value == "int8" and capability == 100 and not _has_fast_int8(capability):
+        return (
+            "this Triton multiplies INT8 with an older, slower instruction here; upgrade it, or choose 'fp8'"
+        )
+    return ""
+
+
+def _has_fast_int8(capability: int) -> bool:
+    from surgery.ops.attention import triton  # a CPU build of torch has no Triton
+
+    return "kind::i8" in triton.compile_for(capability, torch.bfloat16, 128, False, False)[-1].ptx

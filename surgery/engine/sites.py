@@ -26,16 +26,17 @@ class BoundSite(NamedTuple):
     linear: Any  # the other consumer, if there is one
     codes: tuple[str, float] | None  # their format and factor, if a consumer reads them
     dense: bool
-    scale: Entry | None
+    scale: Entry | None  # None: the producer computes one for each token
     table: Any  # an `Entry`, if the producer names one
     affine: dict[str, Any]  # the norm's own tensors
     into: Operand | None = None
     column: int = 0
 
     def store(self) -> Store:
-        if self.codes is None or self.scale is None:
+        if self.codes is None:
             return DENSE if self.into is None else Store(into=self.into, column=self.column)
-        return Store(self.codes[0], self.scale.get(), self.codes[1], self.dense, self.into, self.column)
+        scale = None if self.scale is None else self.scale.get()
+        return Store(self.codes[0], scale, self.codes[1], self.dense, self.into, self.column)
 
     def side_by_side(self, x: Tensor, left: int, right: int) -> tuple["BoundSite", "BoundSite"]:
         """For two producers that fill `left` and `right` columns of one operand, with `x`'s rows."""
@@ -67,6 +68,11 @@ class BoundSite(NamedTuple):
         assert self.descriptor.branch is not None
         gate = self.descriptor.branch.gate
         return Epilogue(None, Residual(stream) if gate is None else Residual(stream, rows, gate))
+
+
+def can_quantize(site: Site) -> bool:
+    """Whether the producer has a static scale, or sees the whole rows from which to compute theirs."""
+    return site.scale is not None or site.producer.kind in ("layer_norm", "rms_norm", "identity")
 
 
 def unsupported(site: Site) -> str | None:

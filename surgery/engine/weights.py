@@ -49,22 +49,36 @@ class PackedWeights:
     def __init__(self, layer: Layer, tensors: dict, *, modulates: bool, exact: str = "") -> None:
         self.tensors, self.format, self.in_features = tensors, layer.format, layer.in_features
         self.widths = tuple(segment.rows for segment in layer.segments)
-        self.smoothing, self.rank, self.uniform = layer.smoothing, layer.rank, layer.uniform
-        self.quantize_input = layer.quantize_input and layer.calibrated
+        self.smoothing, self.rank, self.uniform = (
+            layer.smoothing,
+            layer.rank,
+            layer.uniform and not layer.row_scales,
+        )
+        self.quantize_input, self.calibrated, self.row_scales = (
+            layer.quantize_input,
+            layer.calibrated,
+            layer.row_scales,
+        )
         self.modulates = modulates  # an AdaLN linear: its input has one row for each sample
-        self.exact = (
-            exact or "it has a weight scale for each row" * layer.row_scales
-        )  # why no kernel takes it
+        odd = "it has NVFP4 codes with a scale for each row" * (layer.row_scales and layer.format == "nvfp4")
+        self.exact = exact or odd  # why no kernel takes it
         self.versions: list[int] | None = None  # of the sources, when the rest was derived
 
     def input_format(self, activations: str) -> tuple[str | None, float]:
         """The format of the codes that this layer multiplies, and the factor on its input scale."""
-        unquantized = activations == "bf16" or (self.modulates and activations == "fp8")
+        # One row gains no speed from codes. It gets them only to be what calibration saw.
+        unquantized = activations == "bf16" or (
+            self.modulates and (activations == "fp8" or not self.calibrated)
+        )
         if unquantized or self.exact or not self.quantize_input:
             return None, 1.0
         if self.format == "fp8":
             return "e4m3", 1.0
-        return ("nvfp4", 1.0) if activations == "nvfp4" else ("e4m3", formats.E2M1_MAX)
+        return (
+            ("nvfp4", 1.0)
+            if activations == "nvfp4"
+            else ("e4m3", formats.E2M1_MAX if self.calibrated else 1.0)
+        )
 
     def sources(self) -> tuple[str, ...]:
         """Those of `SOURCES` from which something is derived now."""
@@ -102,7 +116,7 @@ class PackedWeights:
         own = self.tensors
         scales = own["weight_scale_bits"]
         with torch.inference_mode():  # in which any tensor may be written
-            self.uniform = len(scales) == 1 or bool((scales == scales[0]).all())
+            self.uniform = not self.row_scales and (len(scales) == 1 or bool((scales == scales[0]).all()))
             if own["expanded"] is not None:
                 own["expanded"].copy_(expand(own["codes"], own["block_scales"], torch.uint8))
         self.mark_derived()

@@ -95,7 +95,7 @@ def _kernel(
 def _launch(x: Tensor, how: Norm, out: Destination) -> Launched | None:
     shape, dtype = x.shape, x.dtype
     batch, tokens, width = shape
-    store.check(x, out, shape, dtype)
+    store.check(x, out, shape, dtype, sees_rows=True)
     x, weight, bias = aligned(x), _vector(x, "weight", how.weight), _vector(x, "bias", how.bias)
     adaln = how.modulation and modulation.readable(x, how.modulation, max(how.shift, how.scale), shape, dtype)
     shift, scale = modulation.row(adaln, how.shift), modulation.row(adaln, how.scale)
@@ -130,4 +130,7 @@ def variants() -> Iterator[Kernel]:
     yield _kernel(store.Form(torch.bfloat16, False, "e4m3"), 5120, "layer_norm", False, torch.bfloat16, False)
     yield _kernel(store.Form(torch.bfloat16, True, "nvfp4"), 3072, "layer_norm", False, torch.float32, False)
     yield _kernel(store.Form(torch.float16, True, "nvfp4"), 1536, "layer_norm", True, torch.float16, True)
+    yield _kernel(
+        store.Form(torch.bfloat16, False, "e4m3", True), 3072, "layer_norm", False, torch.float32, False
+    )
     yield _kernel(store.Form(torch.float16), 336, "rms_norm", True, None, False)

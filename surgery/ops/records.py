@@ -12,13 +12,17 @@ from surgery import formats
 
 
 class Operand(NamedTuple):
-    """An activation `[B, S, K]`: unquantized, quantized, or both. Its tensor scale is `factor` x `scale`."""
+    """An activation `[B, S, K]`: unquantized, quantized, or both.
+
+    Its codes have a static tensor scale, `factor` x `scale`, or else `token_scales` that were computed.
+    """
 
     dense: Tensor | None = None  # [B, S, K] in the model's dtype
     codes: Tensor | None = None  # uint8: [B, S, Kp] of E4M3, or [B, S, Kp/2] of E2M1 pairs
     block_scales: Tensor | None = None  # uint8, swizzled, over B x S rows; NVFP4 only
     scale: Tensor | None = None  # [1]
     factor: float = 1.0
+    token_scales: Tensor | None = None  # [B, S]
 
     @property
     def values(self) -> Tensor:
@@ -31,6 +35,13 @@ class Operand(NamedTuple):
         """What a GEMM reads: the codes, if there are any."""
         return self.values if self.codes is None else self.codes
 
+    def scales(self) -> Tensor:
+        """The codes' tensor scale in FP32, in a shape that broadcasts against them."""
+        if self.token_scales is not None:
+            return formats.from_bits(self.token_scales)[..., None]
+        assert self.scale is not None
+        return formats.from_bits(self.scale) * self.factor
+
 
 class Destination(NamedTuple):
     """An operand's fields, and the column from which a kernel writes it."""
@@ -40,11 +51,12 @@ class Destination(NamedTuple):
     block_scales: Tensor | None = None
     scale: Tensor | None = None
     factor: float = 1.0
+    token_scales: Tensor | None = None
     column: int = 0
 
     @property
     def operand(self) -> Operand:
-        return Operand(self.dense, self.codes, self.block_scales, self.scale, self.factor)
+        return Operand(*self[:6])
 
     @property
     def format(self) -> str | None:
@@ -56,7 +68,8 @@ class Store(NamedTuple):
 
     An NVFP4 layer in `fp8` mode has factor 6, which maps the calibrated range to E4M3's. With `into`, the
     result fills the columns from `column` on of an operand that several producers share. The producer of
-    its last columns writes the padding.
+    its last columns writes the padding. Codes without a `scale` get token scales, which only a producer
+    that sees whole rows can compute.
     """
 
     format: str | None = None  # "nvfp4", "e4m3", or None for no codes
@@ -79,6 +92,10 @@ class Store(NamedTuple):
             padded //= 2
             scales = like.new_empty(formats.block_scale_shape(batch * tokens, width), dtype=torch.uint8)
         codes = like.new_empty(batch, tokens, padded, dtype=torch.uint8)
+        if self.scale is None:
+            return Destination(
+                dense, codes, scales, None, 1.0, like.new_empty(batch, tokens, dtype=torch.int32)
+            )
         return Destination(dense, codes, scales, self.scale, self.factor)
 
 
@@ -148,21 +165,36 @@ class Weight(NamedTuple):
 
     codes: Tensor
     block_scales: Tensor | None  # None: the codes are E4M3
-    scale: Tensor  # one for each equal segment of the rows
+    scale: Tensor  # one for each equal segment of the rows, or for each row
     bias: Tensor | None = None
     uniform: bool = True  # the first scale serves all rows
     expanded: Tensor | None = None  # uint8 [N, Kp]: a resident E4M3 expansion of NVFP4 codes
 
     @property
-    def segments(self) -> int:
+    def has_row_scales(self) -> bool:
+        return not self.uniform and self.scale.shape[0] == self.codes.shape[0]
+
+    @property
+    def scales_in_use(self) -> int:
         return 1 if self.uniform else self.scale.shape[0]
+
+    @property
+    def segments(self) -> int:
+        """The parts that a library has to multiply one by one."""
+        return 1 if self.has_row_scales else self.scales_in_use
 
     @property
     def depth(self) -> int:
         """Kp."""
         return self.codes.shape[1] * (1 if self.block_scales is None else 2)
 
+    def decode(self) -> Tensor:
+        """FP32 `[N, Kp]`, without `scale`."""
+        if self.block_scales is None:
+            return formats.decode_e4m3(self.codes)
+        return formats.decode_nvfp4(self.codes, self.block_scales)
+
     def row_scales(self) -> Tensor:
         """FP32 `[N]`."""
-        scales = formats.from_bits(self.scale)[: self.segments]
-        return scales.repeat_interleave(self.codes.shape[0] // self.segments)
+        scales = formats.from_bits(self.scale)[: self.scales_in_use]
+        return scales.repeat_interleave(self.codes.shape[0] // self.scales_in_use)

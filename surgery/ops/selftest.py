@@ -24,17 +24,37 @@ from surgery.ops.gemm.problem import Call, checked, route_of
 from surgery.ops.gemv import gemv
 from surgery.ops.norm import Norm, norm
 from surgery.ops.qk import QKNorm, qk_norm
-from surgery.ops.records import DENSE, PLAIN, Epilogue, Modulation, Operand, Residual, Store, Weight
+from surgery.ops.quantize_tokens import quantize_tokens
+from surgery.ops.records import (
+    DENSE,
+    PLAIN,
+    Destination,
+    Epilogue,
+    Modulation,
+    Operand,
+    Residual,
+    Store,
+    Weight,
+)
 from surgery.ops.store import dequantize
 from surgery.torch_private import tree_map_only
 
-# More than one tile each way, and a ragged last one.
-TOKENS, WIDTH, COLUMNS = 150, 512, 512
+# Several tiles each way with a ragged last one, and more steps than any kernel has stages. A GEMM gets two
+# blocks for them, so its barriers wrap and its accumulators are used again, as at a model's sizes.
+TOKENS, WIDTH, COLUMNS, KEYS, BLOCKS = 300, 1280, 768, 1100, 2
+SEGMENT_GAINS = (1.0, 1.5, 0.625)
+FIRST_COLUMN = 128  # of an activation's result, which a fused block may store beside another
 AMAX = 5.0
 # Relative errors. A dense result differs by rounding. A quantized one differs by whole steps in the
 # few places where that crosses a boundary, and attention by the rounding of P, which is 2.7%.
 DENSE_LIMIT, CODES_LIMIT, ATTENTION_LIMIT = 0.01, 0.03, 0.06
 _NO_REMEDY = 'No option avoids it; device="cpu" runs the references'
+
+
+# A layer's format, whether it has a scale for each row, and whether its input scale is calibrated.
+LayerKind = tuple[str, bool, bool]
+CALIBRATED_NVFP4: LayerKind = ("nvfp4", False, True)
+UNCALIBRATED_FP8: LayerKind = ("fp8", True, False)
 
 
 class Check(NamedTuple):
@@ -47,10 +67,12 @@ class Check(NamedTuple):
 
 
 @functools.cache
-def layers(device: torch.device, dtype: torch.dtype, activations: str, backend: str, fuse: bool) -> None:
+def layers(
+    device: torch.device, dtype: torch.dtype, activations: str, backend: str, fuse: bool, kind: LayerKind
+) -> None:
     """Raises `KernelError`, naming the option that avoids the kernel at fault. `activations` is no "auto"."""
     with _plainly(device):
-        for check in layer_checks(torch.cuda.current_device(), dtype, activations, backend, fuse):
+        for check in layer_checks(torch.cuda.current_device(), dtype, activations, backend, fuse, kind):
             verify(check, device)
 
 
@@ -95,43 +117,77 @@ def _noise(dtype: torch.dtype) -> Callable[..., Tensor]:
     return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
 
 
+def _weight(normal: Callable[..., Tensor], format: str, row_scales: bool) -> Weight:
+    """Scaled so that unit normal input gives about unit normal output."""
+    scale = torch.tensor([AMAX]).float() / formats.LARGEST["nvfp4" if format == "nvfp4" else "e4m3"]
+    if format == "nvfp4":
+        codes, linear = formats.quantize_nvfp4(normal(COLUMNS, WIDTH), scale)
+        block_scales = formats.swizzle(linear)
+    else:
+        codes, block_scales = formats.encode_e4m3(normal(COLUMNS, WIDTH).float() / scale), None
+    gains = (normal(COLUMNS).float() / 3).exp() if row_scales else torch.tensor(SEGMENT_GAINS).float()
+    return Weight(
+        codes, block_scales, formats.to_bits(gains * scale / WIDTH**0.5), normal(COLUMNS) / 4, False
+    )
+
+
+def _input_store(activations: str, format: str, calibrated: bool) -> Store:
+    if activations == "bf16":
+        return DENSE
+    codes = "nvfp4" if activations == format == "nvfp4" else "e4m3"
+    if not calibrated:
+        return Store(codes, dense=False)
+    factor = formats.E2M1_MAX if (codes, format) == ("e4m3", "nvfp4") else 1.0
+    return Store(
+        codes, formats.to_bits(torch.tensor([AMAX]) / (formats.LARGEST[codes] * factor)), factor, False
+    )
+
+
 def layer_checks(
-    index: int, dtype: torch.dtype, activations: str, backend: str, fuse: bool
+    index: int,
+    dtype: torch.dtype,
+    activations: str,
+    backend: str,
+    fuse: bool,
+    kind: LayerKind = CALIBRATED_NVFP4,
 ) -> Iterator[Check]:
     """For the CUDA device `index`. The GEMM's checks come after those of the kernels that it uses."""
-    normal = _noise(dtype)
-    scale = torch.tensor([AMAX]).float() / (formats.E2M1_MAX * formats.E4M3_MAX)
-    codes, block_scales = formats.quantize_nvfp4(normal(COLUMNS, WIDTH), scale)
-    # Scaled so that unit normal input gives unit normal output.
-    weight = Weight(
-        codes, formats.swizzle(block_scales), formats.to_bits(scale / WIDTH**0.5), normal(COLUMNS) / 4
-    )
-    to = {
-        "bf16": DENSE,
-        "fp8": Store("e4m3", formats.to_bits(scale), formats.E2M1_MAX, dense=False),
-        "nvfp4": Store("nvfp4", formats.to_bits(scale), dense=False),
-    }[activations]
+    normal, (format, row_scales, calibrated) = _noise(dtype), kind
+    weight, to = _weight(normal, format, row_scales), _input_store(activations, format, calibrated)
     limit = DENSE_LIMIT if to.format is None else CODES_LIMIT
-    x, rows = (
-        normal(1, TOKENS, WIDTH),
-        Modulation(normal(1, 3, WIDTH).float() / 2, formats.to_bits(normal(3, WIDTH) / 2)),
-    )
-    gelu, residual = Epilogue("gelu"), Epilogue(residual=Residual(normal(1, TOKENS, COLUMNS), rows, 2))
+    x = normal(1, TOKENS, WIDTH)
+    rows = Modulation(normal(1, 3, WIDTH).float() / 2, formats.to_bits(normal(3, WIDTH) / 2))
+    gates = Modulation(rows.values[..., :COLUMNS].contiguous(), formats.to_bits(normal(3, COLUMNS) / 2))
+    gelu, residual = Epilogue("gelu"), Epilogue(residual=Residual(normal(1, TOKENS, COLUMNS), gates, 2))
 
     other_mode = 'Use activations="bf16"'
-    if activations == "fp8":
-        yield Check("the weight expansion to FP8", other_mode, 0.0, _expand, (weight, torch.uint8))
-    yield Check("the weight expansion", _NO_REMEDY, 0.0, _expand, (weight, dtype))
+    if format == "nvfp4":
+        if activations == "fp8":
+            yield Check("the weight expansion to FP8", other_mode, 0.0, _expand, (weight, torch.uint8))
+        yield Check("the weight expansion", _NO_REMEDY, 0.0, _expand, (weight, dtype))
     yield Check(
         "the GEMV", _NO_REMEDY, limit, _gemv, (x[0, :2], weight, to.scale if to.format == "nvfp4" else None)
     )
+    stored = to if calibrated else DENSE  # by kernels that see no whole rows
     yield Check(
-        "the activation kernel", other_mode if to.format else _NO_REMEDY, limit, _activation, (x, to, gelu)
+        "the activation kernel",
+        other_mode if stored.format else _NO_REMEDY,
+        limit,
+        _activation,
+        (x, stored, gelu),
     )
+    if to.format is not None and not calibrated:
+        x = x * (normal(1, TOKENS, 1) / 3).exp()
+        yield Check("the token scales' kernel", other_mode, limit, _quantized_tokens, (x, to.format))
+        operand = quantize_tokens(x, to.format)._replace(dense=None)
+    else:
+        operand = activation(x, to)
     epilogues = [("", DENSE_LIMIT, PLAIN, DENSE)]
     if fuse:
         unfused, angles = "Use fuse=False", normal(TOKENS, 64).float().repeat_interleave(2, -1)
-        yield Check("the residual kernel", unfused, DENSE_LIMIT, _activation, (x, DENSE, residual))
+        yield Check(
+            "the residual kernel", unfused, DENSE_LIMIT, _activation, (x[..., :COLUMNS], DENSE, residual)
+        )
         yield Check(
             "the norm kernel",
             unfused,
@@ -146,10 +202,13 @@ def layer_checks(
             _qk,
             (x, QKNorm(normal(128), 1e-6, 128, angles.cos(), angles.sin())),
         )
-        epilogues += [(" with a residual", DENSE_LIMIT, residual, DENSE), (" with GELU", limit, gelu, to)]
+        epilogues += [(" with a residual", DENSE_LIMIT, residual, DENSE), (" with GELU", limit, gelu, stored)]
 
-    operand = activation(x, to)
-    for method, remedy, whole in _gemm_methods(index, route_of(operand, driver.capability(index)), backend):
+    route, vectors = (
+        route_of(operand, driver.capability(index)),
+        row_scales or operand.token_scales is not None,
+    )
+    for method, remedy, whole in _gemm_methods(index, route, vectors, backend):
         for suffix, allowed, epilogue, store in epilogues if whole else epilogues[-1:]:
             name, arguments = f"the GEMM ({method.name}){suffix}", (operand, weight, epilogue, store, dtype)
             yield Check(name, remedy, allowed, _linear, arguments, functools.partial(_linear_by, method))
@@ -157,9 +216,14 @@ def layer_checks(
 
 def attention_check(dtype: torch.dtype, kind: str, head_dim: int, lengths: bool) -> Check:
     normal = _noise(dtype)
-    q, k, v = (normal(1, tokens, 2 * head_dim) for tokens in (TOKENS, 300, 300))
+    q, k, v = (normal(1, tokens, 2 * head_dim) for tokens in (TOKENS, KEYS, KEYS))
     problem = Problem(
-        q, k, v, head_dim, kind, key_lengths=torch.tensor([170], dtype=torch.int32) if lengths else None
+        q,
+        k,
+        v,
+        head_dim,
+        kind,
+        key_lengths=torch.tensor([KEYS - 130], dtype=torch.int32) if lengths else None,
     )
     if kind == "bf16":
         return Check("16-bit attention", "Use stock_attention=True", DENSE_LIMIT, _attention, (problem,))
@@ -170,9 +234,9 @@ def attention_check(dtype: torch.dtype, kind: str, head_dim: int, lengths: bool)
     return Check(f"{kind} attention", 'Use attention="bf16"', ATTENTION_LIMIT, _attention, (problem,))
 
 
-def _gemm_methods(index: int, route: str, backend: str) -> Iterator[tuple[Any, str, bool]]:
+def _gemm_methods(index: int, route: str, vectors: bool, backend: str) -> Iterator[tuple[Any, str, bool]]:
     """Each `Method` that `backend` may pick, its remedy, and whether every epilogue needs a check."""
-    from surgery.ops.gemm import triton  # a CPU build of torch has no Triton
+    from surgery.ops.gemm import select, triton  # a CPU build of torch has no Triton
     from surgery.ops.gemm.methods import Method
 
     capability = driver.capability(index)
@@ -180,11 +244,11 @@ def _gemm_methods(index: int, route: str, backend: str) -> Iterator[tuple[Any, s
         # The tilings share their code, so after the first one epilogue is enough.
         for place, tiling in enumerate(triton.tilings(capability)):
             yield Method(route, tiling, capability >= 89 or route == "dense"), 'Use gemm="cublas"', place == 0
-    if backend == "cublas" or (backend == "auto" and route in ("fp8", "nvfp4")):
+    if backend == "cublas" or (backend == "auto" and select.library_competes(route, vectors)):
         yield Method(route, None, False), 'Use gemm="triton"', True
     if backend in ("auto", "fixed") and route == "fp8" and capability == 90:
         yield (
-            Method(route, hopper.tiling_for(driver.processors(index), TOKENS, COLUMNS), True),
+            Method(route, hopper.Tiling(256, 2), True),
             'Use gemm="triton" or "cublas"',
             True,
         )
@@ -194,7 +258,7 @@ def _move(value: Any, device: torch.device | str) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
 
 
-def _values(operand: Operand, width: int = WIDTH) -> Tensor:
+def _values(operand: Operand, width: int) -> Tensor:
     """Decoded on the CPU, by the same code for kernel and reference."""
     return dequantize(_move(operand, "cpu"), width)
 
@@ -210,11 +274,15 @@ def _gemv(x: Tensor, weight: Weight, input_scale: Tensor | None) -> Tensor:
 
 
 def _activation(x: Tensor, to: Store, epilogue: Epilogue) -> Tensor:
-    return _values(activation(x, to, epilogue))
+    return _values(activation(x, to, epilogue), x.shape[2])
+
+
+def _quantized_tokens(x: Tensor, format: str) -> Tensor:
+    return _values(quantize_tokens(x, format), WIDTH)
 
 
 def _norm(x: Tensor, how: Norm, to: Store) -> Tensor:
-    return _values(norm(x, how, to))
+    return _values(norm(x, how, to), WIDTH)
 
 
 def _qk(x: Tensor, how: QKNorm) -> Tensor:
@@ -227,13 +295,20 @@ def _attention(problem: Problem) -> Tensor:
 
 
 def _linear(x: Operand, weight: Weight, epilogue: Epilogue, to: Store, dtype: torch.dtype) -> Tensor:
-    return _values(Gemm(dtype, "reference")(x, weight, epilogue, to), COLUMNS)
+    out = _room(x, epilogue, to, dtype)
+    Gemm(dtype, "reference")(x, weight, epilogue, Store(into=out.operand, column=out.column))
+    return _values(out.operand, out.column + COLUMNS)[..., out.column :]
 
 
 def _linear_by(
     method: Any, x: Operand, weight: Weight, epilogue: Epilogue, to: Store, dtype: torch.dtype
 ) -> Tensor:
     """`_linear` by one given method: at this size a model's tiling would never be chosen."""
-    out = to.allocate(x.data, (1, TOKENS, COLUMNS), dtype)
-    method.run(checked(Call(x, weight, None, epilogue, out, dtype)))
-    return _values(out.operand, COLUMNS)
+    out = _room(x, epilogue, to, dtype)
+    method.run(checked(Call(x, weight, None, epilogue, out, dtype, BLOCKS)))
+    return _values(out.operand, out.column + COLUMNS)[..., out.column :]
+
+
+def _room(x: Operand, epilogue: Epilogue, to: Store, dtype: torch.dtype) -> Destination:
+    column = 0 if epilogue.activation is None else FIRST_COLUMN
+    return to.allocate(x.data, (1, TOKENS, column + COLUMNS), dtype)._replace(column=column)

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
-from surgery.cuda.parameters import FLOAT, INTEGER, POINTER, structure
+from surgery.cuda.parameters import FLOAT, INTEGER, POINTER, address, structure
 from surgery.errors import KernelError
 from surgery.ops.checks import is_half, require
 from surgery.ops.records import Destination, Operand
 
 # For an op whose `Destination` is called `out`.
-WRITTEN = ("out_dense", "out_codes", "out_block_scales")
+WRITTEN = ("out_dense", "out_codes", "out_block_scales", "out_token_scales")
 Fields = structure(
     "Store",
     dense=POINTER,
@@ -35,14 +35,20 @@ class Form(NamedTuple):
     dtype: torch.dtype
     dense: bool = True
     format: str | None = None
+    token_scales: bool = False
 
     def macros(self) -> dict[str, Any]:
         format = (None, "e4m3", "nvfp4").index(self.format)
-        return {"HALF": is_half(self.dtype), "DENSE": self.dense, "FORMAT": format}
+        return {
+            "HALF": is_half(self.dtype),
+            "DENSE": self.dense,
+            "FORMAT": format,
+            "TOKEN_SCALES": self.token_scales,
+        }
 
 
 def form_of(out: Destination, dtype: torch.dtype) -> Form:
-    return Form(dtype, out.dense is not None, out.format)
+    return Form(dtype, out.dense is not None, out.format, out.token_scales is not None)
 
 
 def write_reference(values: Tensor, out: Destination) -> None:
@@ -52,15 +58,17 @@ def write_reference(values: Tensor, out: Destination) -> None:
         out.dense[..., column : column + width] = values
     if out.codes is None:
         return
-    assert out.scale is not None
-    tensor_scale = formats.from_bits(out.scale) * out.factor
+    if out.token_scales is not None and out.format is not None:
+        out.token_scales.copy_(formats.to_bits(formats.token_scales(values, out.format)))
+    tensor_scale = out.operand.scales()
     end = _last_column(column + width, out.codes.shape[-1] * (1 if out.block_scales is None else 2))
     values = F.pad(values.float(), (0, end - column - width))
     if out.block_scales is None:
         out.codes[..., column:end] = formats.encode_e4m3(values / tensor_scale)
         return
-    packed, scales = formats.quantize_nvfp4(values.flatten(0, 1), tensor_scale)
-    out.codes[..., column // 2 : end // 2] = packed.unflatten(0, out.codes.shape[:2])
+    packed, scales = formats.quantize_nvfp4(values, tensor_scale)
+    out.codes[..., column // 2 : end // 2] = packed
+    scales = scales.flatten(0, 1)
     linear = formats.unswizzle(out.block_scales).clone()
     blocks = slice(column // formats.BLOCK, end // formats.BLOCK)
     linear[:, blocks] = F.pad(scales, (0, 0, 0, len(linear) - len(scales)))
@@ -77,41 +85,56 @@ def decode(x: Operand) -> Tensor:
 
 def dequantize(x: Operand, width: int) -> Tensor:
     """The FP32 `[B, S, width]` that a GEMM would read."""
-    if x.codes is None or x.scale is None:
+    if x.codes is None:
         return x.values.float()
-    return decode(x)[..., :width] * (formats.from_bits(x.scale) * x.factor)
+    return decode(x)[..., :width] * x.scales()
 
 
-def check(like: Tensor, out: Destination, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+def check(
+    like: Tensor, out: Destination, shape: tuple[int, ...], dtype: torch.dtype, sees_rows: bool = False
+) -> None:
     """Whether `out` has room for a result of `shape` and `dtype`, on `like`'s device."""
     batch, tokens, width = shape
-    dense, codes, block_scales, scale, _, column = out
+    dense, codes, block_scales, scale, _, token_scales, column = out
     end = column + width
     if dense is not None:
         _require_room(like, dense, (batch, tokens, end), dtype)
     if codes is None:
         return
     _require_room(like, codes, (batch, tokens, end if block_scales is None else end // 2), torch.uint8)
-    if scale is None or scale.get_device() != like.get_device():
+    if token_scales is not None:
+        if not sees_rows or column:
+            raise KernelError("Only a kernel that sees whole rows can compute their scales")
+        require_token_scales(like, token_scales, batch, tokens)
+    elif scale is None or scale.get_device() != like.get_device():
         raise KernelError(f"Quantizing on {like.device} needs the layer's input scale on that device")
     if block_scales is not None:
         needed = formats.block_scale_shape(batch * tokens, 2 * codes.shape[2])
         require(like, "The result's block scales", block_scales, needed, torch.uint8)
 
 
+def require_token_scales(like: Tensor, scales: Tensor, batch: int, tokens: int) -> None:
+    require(like, "The token scales", scales, (batch, tokens), torch.int32)
+    if not scales.is_contiguous():
+        raise KernelError("The token scales must be contiguous")
+
+
 def fields(out: Destination, rows: int, width: int) -> Any:
     """For a checked `out`, and a result of `rows` = B x S rows."""
-    dense, codes, block_scales, scale, factor, column = out
+    dense, codes, block_scales, scale, factor, token_scales, column = out
     if (width | column) % formats.BLOCK:
         raise KernelError(f"Width {width} and column {column} must be multiples of {formats.BLOCK}")
     store = Fields(factor=factor, rows=rows, columns=width, first_block=column // formats.BLOCK)
     if dense is not None:
         store.dense, store.dense_width = dense.data_ptr() + 2 * column, dense.shape[2]
-    if codes is not None and scale is not None:
+    if codes is not None:
         per_byte = 1
         if block_scales is not None:
             per_byte, store.block_scales = 2, block_scales.data_ptr()
-        store.codes, store.scale = codes.data_ptr() + column // per_byte, scale.data_ptr()
+        store.codes, store.scale = (
+            codes.data_ptr() + column // per_byte,
+            address(scale if token_scales is None else token_scales),
+        )
         store.padded_width = padded_width = per_byte * codes.shape[2]
         store.columns = _last_column(column + width, padded_width) - column
     return store

@@ -7,12 +7,22 @@ from typing import Any, NamedTuple
 from surgery.cuda.driver import architecture
 from surgery.cuda.nvrtc import Kernel
 from surgery.errors import KernelError, OptionError
-from surgery.ops import activation, expand, gemv, norm, qk
+from surgery.ops import activation, expand, gemv, norm, qk, quantize_tokens
 from surgery.ops.attention import hopper as attention_hopper
 from surgery.ops.attention import inputs as attention_inputs
 from surgery.ops.gemm import hopper as gemm_hopper
 
-_CUDA_OPS = (norm, activation, qk, expand, gemv, gemm_hopper, attention_inputs, attention_hopper)
+_CUDA_OPS = (
+    norm,
+    activation,
+    quantize_tokens,
+    qk,
+    expand,
+    gemv,
+    gemm_hopper,
+    attention_inputs,
+    attention_hopper,
+)
 # The shared memory that one block may use, in KB, by compute capability.
 SHARED_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
@@ -67,9 +77,7 @@ def _build_triton(compile_for: Callable[..., list[Any]], capability: int, *optio
     builds = []
     for kernel in compile_for(capability, *options):
         binary_of(kernel)
-        builds.append(
-            _fitted(Build(f"{kernel.name}{options}", kernel.asm["ptx"], kernel.metadata.shared), capability)
-        )
+        builds.append(_fitted(Build(f"{kernel.name}{options}", kernel.ptx, kernel.shared_bytes), capability))
     return builds
 
 

@@ -14,7 +14,7 @@ from surgery.engine.attention import BoundAttention, why_no_kernel
 from surgery.engine.guard import is_patched
 from surgery.engine.lora import Adapted, Term
 from surgery.engine.precision import Precision
-from surgery.engine.sites import BoundSite, Entry
+from surgery.engine.sites import BoundSite, Entry, can_quantize
 from surgery.errors import OptionError
 from surgery.runtime import attention_override, diffusers_private, lora, offload
 from surgery.runtime.adopt import binding_of
@@ -76,7 +76,7 @@ def _site(
 ) -> BoundSite:
     """The consumers inside the `called` attention modules are left to those."""
     readers = site.fused if precision.share_quantization else site.fused[:1]
-    if not precision.fuse or site.scale is None:
+    if not precision.fuse or not can_quantize(site):
         readers = ()
     attentions = tuple([f"{path}." if path else "" for path in layout.attentions.values()])
     projections, other, codes, dense = {}, None, None, False

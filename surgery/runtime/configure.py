@@ -1,5 +1,6 @@
 """Applies options to a loaded transformer: each of its modules is given its `Precision`."""
 
+import warnings
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -8,9 +9,11 @@ from torch import nn
 
 from surgery import torch_private
 from surgery.checkpoint.descriptors import Plan
-from surgery.engine.precision import Precision, resolve
+from surgery.cuda import driver
+from surgery.engine.precision import Precision, resolve, why_slower
 from surgery.errors import OptionError
 from surgery.ops.attention import MIN_TOKENS
+from surgery.ops.selftest import CALIBRATED_NVFP4
 from surgery.options import Options
 from surgery.runtime import graphed_forward
 from surgery.runtime.adopt import Bound, BoundBlock, binding_of
@@ -28,7 +31,7 @@ def configure(model: nn.Module, **changes: Any) -> None:
     options = state.options.changed(**changes)
     device, dtype = execution_device(model), model_dtype(model)
     check_options(state.plan, options, device, dtype)
-    precision = precision_of(options).on(device, dtype)
+    precision = precision_of(options, state.plan).on(device, dtype)
     for module in model.modules():  # refuses a kind of attention that the GPU lacks, or computes wrongly
         if isinstance(module, KeepsMergedLayers):
             bind_attention(module, precision, options.attention)
@@ -36,11 +39,20 @@ def configure(model: nn.Module, **changes: Any) -> None:
         raise OptionError(
             "Choose weights= before enabling offloading, which keeps its own list of the tensors."
         )
+    _warn_of_slow_modes(options, device)
     if options.cuda_graph:
         graphed_forward.enable(model)
     else:
         graphed_forward.disable(model)
     _apply(model, options)
+
+
+def _warn_of_slow_modes(options: Options, device: torch.device) -> None:
+    """Only of those that people choose for speed. `explain` also names those chosen for accuracy."""
+    for option, value in (("activations", "nvfp4"), ("attention", "int8")):
+        chosen = device.type == "cuda" and getattr(options, option) == value
+        if chosen and (reason := why_slower(driver.capability(device.index or 0), option, value)):
+            warnings.warn(f"{option}={value!r} is slower than the default: {reason}.", stacklevel=2)
 
 
 def check_options(plan: Plan, options: Options, device: torch.device, dtype: torch.dtype) -> None:
@@ -62,10 +74,14 @@ def check_options(plan: Plan, options: Options, device: torch.device, dtype: tor
             raise OptionError(f"attention_exempt: {pattern!r} matches none of {span}.")
 
 
-def precision_of(options: Options, mlp_gelu: str | None = None) -> Precision:
+def precision_of(options: Options, plan: Plan, mlp_gelu: str | None = None) -> Precision:
     """`mlp_gelu` is the value of that option which selects a block of this kind alone."""
     threshold = options.attention_min_tokens
     selected = options.mlp_gelu in ("full", "1", mlp_gelu) or (mlp_gelu is None and options.mlp_gelu != "0")
+    # A layer whose input stays unquantized needs no kernel that a calibrated one does not.
+    kinds = {
+        (each.format, each.row_scales, each.calibrated or not each.quantize_input) for each in plan.layers
+    }
     return Precision(
         activations=options.activations,
         gemm=options.gemm,
@@ -75,6 +91,7 @@ def precision_of(options: Options, mlp_gelu: str | None = None) -> Precision:
         attention=(),
         attention_min_tokens=MIN_TOKENS[options.attention] if threshold is None else threshold,
         stock_attention=options.stock_attention,
+        layer_kinds=tuple(sorted(kinds)) or (CALIBRATED_NVFP4,),
     )
 
 
@@ -92,8 +109,8 @@ def exemption(options: Options, block: str, ignored: set[str], attention: nn.Mod
 
 
 def _apply(model: nn.Module, options: Options) -> None:
-    state, common = loaded(model), precision_of(options)
-    ignored = ignored_blocks(state.plan)
+    state = loaded(model)
+    common, ignored = precision_of(options, state.plan), ignored_blocks(state.plan)
 
     def kind_of(block: str, attention: nn.Module) -> str:
         return "bf16" if exemption(options, block, ignored, attention) else options.attention
@@ -104,7 +121,7 @@ def _apply(model: nn.Module, options: Options) -> None:
             module.hold_expansion(options.weights == "expanded")
             binding.precision = common
         elif isinstance(module, BoundBlock):
-            binding.precision = precision_of(options, binding.block.mlp_gelu)
+            binding.precision = precision_of(options, state.plan, binding.block.mlp_gelu)
             binding.replays = options.replay_launches and options.fuse
             attentions = [binding.layout.skipped[path] for path in binding.layout.attentions]
             kinds = tuple(kind_of(binding.block_name, each) for each in attentions)

@@ -9,8 +9,9 @@ import torch
 
 from surgery import formats, torch_private
 from surgery.checkpoint.findings import printable
+from surgery.cuda import driver
 from surgery.engine.attention import BoundAttention
-from surgery.engine.precision import resolve
+from surgery.engine.precision import resolve, why_slower
 from surgery.engine.sites import BoundSite
 from surgery.ops.attention import backend
 from surgery.ops.gemm import tuning
@@ -68,11 +69,9 @@ class _Report:
         where = torch.cuda.get_device_name(self.device) if cuda else "the CPU, through the PyTorch references"
         mode = resolve(self.device, self.dtype, options.activations)
         note = " (auto: follows the device that runs the model)" * (options.activations == "auto")
-        if mode == "nvfp4" and cuda and torch.cuda.get_device_capability(self.device) < (10, 0):
-            note += "; this GPU has no FP4 tensor cores, so the codes are decoded to 16 bits, exactly"
         yield f"{type(self.model).__name__} in {self.unquantized} on {where}"
-        yield f"activations: {mode}{note}"
-        yield f"attention: {options.attention}"
+        yield f"activations: {mode}{note}{self.slowness('activations')}"
+        yield f"attention: {options.attention}{self.slowness('attention')}"
         yield f"gemm: {options.gemm}"
         sizes = {(m.out_features, formats.padded_width(m.in_features)) for m in self.linears.values()}
         for shape, choice in sorted(tuning.choices().items()) if options.gemm == "auto" else ():
@@ -90,6 +89,12 @@ class _Report:
             f"on, {recorded} of {len(self.fused)} blocks recorded" if replays else "off"
         )
         yield f"level: fused family {self.plan.family}"
+
+    def slowness(self, option: str) -> str:
+        if self.device.type != "cuda":
+            return ""
+        reason = why_slower(driver.capability(self.device.index or 0), option, getattr(self.options, option))
+        return f"; slower than the default: {reason}" * bool(reason)
 
     def counts(self) -> Iterator[str]:
         states: Counter[str] = Counter()

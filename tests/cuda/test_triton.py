@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,7 +62,20 @@ def test_parameters_follow_the_entry_point_in_a_launch_and_in_its_replay(stand_i
 
 
 def test_an_unknown_calling_convention_is_refused(kernel):
-    ptx = kernel.asm["ptx"].replace(".param .u32 gemm_param_1,", ".param .u64 gemm_param_1,")
-    changed = SimpleNamespace(name=kernel.name, src=kernel.src, metadata=kernel.metadata, asm={"ptx": ptx})
+    ptx = kernel.ptx.replace(".param .u32 gemm_param_1,", ".param .u64 gemm_param_1,")
     with pytest.raises(KernelError, match="parameters that we cannot pass"):
-        compiler.binary_of(changed)
+        compiler.binary_of(kernel._replace(ptx=ptx))
+
+
+def test_kernels_go_to_our_cache_and_need_no_home_folder(tmp_path, monkeypatch):
+    import triton
+
+    (tmp_path / "home").touch()  # nothing can be made under a file
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    monkeypatch.setenv("SURGERY_CACHE", str(tmp_path / "cache"))
+    request = 80, gemm_triton.Features("dense", BF16), gemm_triton.Tiling(128, 64, 64, 4, 2, 16)
+    first = gemm_triton.compile_for(*request)
+    assert triton.knobs.cache.dir.startswith(str(tmp_path / "home"))
+    monkeypatch.setattr(triton, "compile", None)
+    assert gemm_triton.compile_for(*request) == first

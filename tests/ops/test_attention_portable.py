@@ -169,8 +169,8 @@ def test_triton_code_in_the_interpreter():
 def test_triton_compiles_to_8_bit_tensor_cores_and_fits(capability):
     for dtype, head_dim, static, lengths in attention_triton.variants(capability):
         kernels = attention_triton.compile_for(capability, dtype, head_dim, static, lengths)
-        assert all(kernel.metadata.shared <= 101_376 and binary_of(kernel) for kernel in kernels)
-        multiplies = " ".join(re.findall(r"\S*mma\S*", kernels[-1].asm["ptx"]))
+        assert all(kernel.shared_bytes <= 101_376 and binary_of(kernel) for kernel in kernels)
+        multiplies = " ".join(re.findall(r"\S*mma\S*", kernels[-1].ptx))
         assert static or re.search(r"\.s8|kind::i8", multiplies)
         assert capability == 80 or re.search(r"e4m3|f8f6f4", multiplies)
 

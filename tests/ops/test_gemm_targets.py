@@ -25,7 +25,7 @@ MULTIPLY = {
         8: r"mma\.sync\S*e4m3",
         9: r"wgmma\S*e4m3",
         10: r"tcgen05\.mma\S*f8f6f4",
-        12: r"mma\.sync\S*e4m3",
+        12: r"mma\.sync\S*block_scale\S*e4m3",  # the plain instruction has half the rate
     },
     "nvfp4": {10: r"tcgen05\.mma\S*mxf4nvf4", 12: r"mma\.sync\S*mxf4nvf4"},
 }
@@ -35,24 +35,24 @@ MULTIPLY = {
 def test_compiles_to_native_instructions_and_fits(capability):
     for features, tiling in gemm_triton.variants(capability):
         kernel = gemm_triton.compile_for(capability, features, tiling)
-        ptx = kernel.asm["ptx"]
+        ptx = kernel.ptx
         assert f".target sm_{capability}" in ptx
         assert re.search(MULTIPLY[features.operands][capability // 10], ptx), features
         assert ("cp.async.bulk.tensor" if capability >= 90 else "cp.async.cg") in ptx, features
         assert ("cvt.rn.satfinite.e2m1x2.f32" in ptx) == (features.format == "nvfp4" and capability >= 100)
         if features.format:  # straight from FP32: going through FP16 would round twice
             assert "cvt.rn.satfinite.e4m3x2.f32" in ptx, features
-        assert tiling.blocks_per_sm * (kernel.metadata.shared + 1024) <= SHARED[capability] + 1024, features
+        assert tiling.blocks_per_sm * (kernel.shared_bytes + 1024) <= SHARED[capability] + 1024, features
         assert binary_of(kernel).overlaps == (capability >= 90)
         assert capability < 90 or not ptx_order.accesses_before_the_wait(ptx), features
-        assert (kernel.metadata.tmem_size or 0) <= 512, features
+        assert kernel.tensor_memory <= 512, features
 
 
 def test_hopper_neither_spills_nor_serializes(tmp_path):
     from triton.backends.nvidia.compiler import get_ptxas
 
     for features, tiling in gemm_triton.variants(90):
-        (tmp_path / "gemm.ptx").write_text(gemm_triton.compile_for(90, features, tiling).asm["ptx"])
+        (tmp_path / "gemm.ptx").write_text(gemm_triton.compile_for(90, features, tiling).ptx)
         command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "gemm.ptx"]
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
         assert " 0 bytes spill stores" in report and "serialized" not in report, (features, report)

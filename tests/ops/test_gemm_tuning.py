@@ -40,6 +40,7 @@ class TestWhatIsTimed:
         interpreter.bind_on_the_cpu(monkeypatch, 90, 132)
         monkeypatch.setattr(Method, "run", lambda method, call: self.ran.append(method.name))
         monkeypatch.setattr(tuning, "measure", measure)
+        monkeypatch.setattr("surgery.ops.gemm.agreement.require", lambda *arguments: None)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "GPU")
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         monkeypatch.setattr("surgery.ops.gemm.select.torch.cuda.device", contextlib.nullcontext)

@@ -165,9 +165,10 @@ def test_bad_devices_and_dtypes_are_refused_before_the_source_is_read(options):
     ],
 )
 def test_auto_follows_the_gpu(monkeypatch, capability, expected):
-    answers = dict(is_available=True, device_count=1, get_device_capability=capability, get_device_name="It")
+    answers = dict(is_available=True, device_count=1, get_device_name="It")
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *args, answer=answer: answer)
+    monkeypatch.setattr("surgery.cuda.driver.capability", lambda device: 10 * capability[0] + capability[1])
     gpu = torch.device("cuda")
     assert resolve(gpu, torch.bfloat16, "auto") == expected
     with pytest.raises(ValueError, match="float32 is for the CPU"):

@@ -1,6 +1,7 @@
 """Attention on E4M3 Q, K and V with static scales, through cuDNN (the `cudnn` extra)."""
 
 import functools
+import os
 import threading
 from types import ModuleType
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda import driver
 from surgery.cuda.constants import constant
 from surgery.errors import KernelError, OptionError
 from surgery.ops.checks import aligned, require
@@ -19,6 +21,7 @@ _SCALARS = ("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scal
 # A tensor's uid in the graph is its place here, from 1.
 _TENSORS = ("q", "k", "v", "o", *_SCALARS, "amax_s", "amax_o")
 _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides of [B, S, H, D]
+_TWO_RUNTIMES = "Since 1.25 it works beside both CUDA 12 and 13: install the `cudnn` extra again"
 
 # A handle carries its stream, so setting that and launching must not interleave.
 _lock = threading.Lock()
@@ -28,6 +31,8 @@ _captured: set[Any] = set()
 
 @functools.cache
 def _frontend() -> ModuleType:
+    if torch.version.cuda:  # where the system has another runtime too, it would take the oldest
+        os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", f"libcudart.so.{torch.version.cuda.split('.')[0]}")
     try:
         import cudnn
     except (ImportError, OSError) as error:
@@ -45,7 +50,7 @@ def _handle(device: int) -> int:
 
 @functools.cache
 def writes_16_bits(device: int) -> bool:
-    return torch.cuda.get_device_capability(device)[0] >= 10 and _frontend().backend_version() >= 91300
+    return driver.capability(device) >= 100 and _frontend().backend_version() >= 91300
 
 
 def describe(layouts: tuple[_Layout, ...], out_dtype: torch.dtype, **target: Any) -> Any:
@@ -82,12 +87,15 @@ def _plan(device: int, layouts: tuple[_Layout, ...], out_dtype: torch.dtype) -> 
     try:
         graph = describe(layouts, out_dtype, handle=_handle(device))
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-    except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+    except cudnn.cudnnGraphNotSupportedError as error:
         raise KernelError(
             f"cuDNN {cudnn.backend_version_string()} has no FP8 attention for Q {list(layouts[0][0])} and "
             f"K {list(layouts[1][0])} on {torch.cuda.get_device_name(device)} ({error}); "
             'use attention="int8" or "bf16"'
         ) from error
+    except (RuntimeError, ValueError) as error:
+        remedy = _TWO_RUNTIMES if "Multiple libcudart" in str(error) else 'Use attention="int8" or "bf16"'
+        raise KernelError(f"cuDNN's frontend failed: {error}. {remedy}.") from error
     return graph, graph.get_workspace_size()
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.compiler import CompiledKernel
 
 from surgery import formats
 from surgery.cuda import driver
@@ -15,11 +14,12 @@ from surgery.cuda.parameters import address
 from surgery.errors import KernelError
 from surgery.ops.attention import triton_kernels as kernels
 from surgery.ops.checks import aligned, is_half
+from surgery.ops.triton_dot import UNIT_SCALED_FP8
 
 
 def compile_for(
     capability: int, dtype: torch.dtype, head_dim: int, static: bool, lengths: bool
-) -> list[CompiledKernel]:
+) -> list[compiler.Compiled]:
     """`statistics` unless `static`, then `prepare` and `attend`."""
     half = "fp16" if is_half(dtype) else "bf16"
     source, codes = ("fp8e4nv", "fp8e4nv") if static else (half, "i8")
@@ -31,11 +31,16 @@ def compile_for(
         **{"scales": "*fp32", "lengths": "*i32", "queries": "i32", "keys": "i32", "softmax_scale": "fp32"},
     }
 
-    def build(kernel: object, stages: int, **pointers: str) -> CompiledKernel:
+    choices = {
+        "D": head_dim,
+        "STATIC": static,
+        "LENGTHS": lengths,
+        "UNIT_SCALES": capability in UNIT_SCALED_FP8,
+    }
+
+    def build(kernel: Any, stages: int, **pointers: str) -> compiler.Compiled:
         types = common | {name: f"*{element}:16" for name, element in pointers.items()}
-        constants = {"D": head_dim, "LENGTHS": lengths} | (
-            {} if kernel is kernels.statistics else {"STATIC": static}
-        )
+        constants = {name: value for name, value in choices.items() if name in kernel.arg_names}
         return compiler.compile_for(
             capability, kernel, types, constants, {"num_warps": 8, "num_stages": stages}
         )

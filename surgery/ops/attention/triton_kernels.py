@@ -11,11 +11,14 @@ since FP8 tensor cores keep few bits of a running sum.
 
 STATIC: Q and K are E4M3 already, and `scales` holds Q's, K's and V's. Where the GPU has no E4M3,
 `v_out` is 16-bit, and so is P.
+UNIT_SCALES: as in `triton_dot`.
 LENGTHS: a sample sees only its first `lengths[sample]` keys. One that has none gets zeros.
 """
 
 import triton
 import triton.language as tl
+
+from surgery.ops.triton_dot import dot
 
 GROUP = tl.constexpr(128)
 QUERIES = tl.constexpr(128)
@@ -105,10 +108,23 @@ def prepare(
 
 
 @triton.jit
-def _accumulate(state, q, q_step, k, v, k_steps, start, keys, D: tl.constexpr, LAST: tl.constexpr):
+def _accumulate(
+    state,
+    q,
+    q_step,
+    k,
+    v,
+    k_steps,
+    start,
+    keys,
+    D: tl.constexpr,
+    UNIT_SCALES: tl.constexpr,
+    LAST: tl.constexpr,
+):
     acc, peak, total = state
     within, channels = tl.arange(0, KEYS), tl.arange(0, D)
-    scores = tl.dot(q, tl.load(k + start * D + within[None, :] * D + channels[:, None])).to(tl.float32)
+    tile = tl.load(k + start * D + within[None, :] * D + channels[:, None])
+    scores = dot(q, tile, None, UNIT_SCALES).to(tl.float32)
     if q.dtype.is_int():
         scores *= tl.load(k_steps + start + within)[None, :]
     if LAST:
@@ -118,7 +134,7 @@ def _accumulate(state, q, q_step, k, v, k_steps, start, keys, D: tl.constexpr, L
     p = tl.exp2((scores - new_peak[:, None]) * q_step[:, None] + 8.0)
     values = tl.load(v + start * D + channels[None, :] * KEYS + within[:, None])
     # Written as a sum, this would be folded back into the dot's accumulator.
-    acc = tl.fma(acc, decay[:, None], tl.dot(p.to(values.dtype), values))
+    acc = tl.fma(acc, decay[:, None], dot(p.to(values.dtype), values, None, UNIT_SCALES))
     return acc, new_peak, total * decay + tl.sum(p, 1)
 
 
@@ -126,7 +142,7 @@ def _accumulate(state, q, q_step, k, v, k_steps, start, keys, D: tl.constexpr, L
 def attend(
     q, k, v, k_steps, v_steps, scales, out, lengths,
     queries, keys, q_batch, q_token, q_head, out_batch, out_token, out_head, softmax_scale,
-    D: tl.constexpr, STATIC: tl.constexpr, LENGTHS: tl.constexpr,
+    D: tl.constexpr, STATIC: tl.constexpr, LENGTHS: tl.constexpr, UNIT_SCALES: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     inside = (tokens < queries)[:, None]
@@ -145,8 +161,8 @@ def attend(
     keys = _length(lengths, keys, LENGTHS)
     last = (keys - 1) // KEYS * KEYS
     for start in range(0, last, KEYS):
-        state = _accumulate(state, codes, q_step, k, v, k_steps, start, keys, D, False)
-    acc, _, total = _accumulate(state, codes, q_step, k, v, k_steps, last, keys, D, True)
+        state = _accumulate(state, codes, q_step, k, v, k_steps, start, keys, D, UNIT_SCALES, False)
+    acc, _, total = _accumulate(state, codes, q_step, k, v, k_steps, last, keys, D, UNIT_SCALES, True)
 
     acc /= total[:, None]
     if v.dtype.element_ty.is_fp8():

@@ -83,23 +83,20 @@ def product_reference(x: Operand, weight: Weight) -> Tensor:
     """`scales x (x @ W.T) + bias` as FP32 `[B, S, N]`, unrounded."""
     scales = weight.row_scales()
     expands = x.codes is not None and x.block_scales is None and weight.block_scales is not None
-    if weight.block_scales is None:
-        matrix = formats.decode_e4m3(weight.codes)
-    elif expands and weight.expanded is not None:
+    if expands and weight.expanded is not None:
         matrix = formats.decode_e4m3(weight.expanded)
+    elif expands:
+        matrix = formats.decode_e4m3(formats.encode_e4m3(weight.decode() / formats.EXPANSION_DIVISOR))
     else:
-        matrix = formats.decode_nvfp4(weight.codes, weight.block_scales)
-        if expands:
-            matrix = formats.decode_e4m3(formats.encode_e4m3(matrix / formats.EXPANSION_DIVISOR))
+        matrix = weight.decode()
 
-    if x.codes is None or x.scale is None:
-        values = x.values.float()
-    else:
-        values = store.decode(x)
-        scales = (
-            scales * formats.from_bits(x.scale) * (x.factor * (formats.EXPANSION_DIVISOR if expands else 1))
-        )
-    product = F.linear(values, matrix[:, : values.shape[-1]]) * scales
+    values = x.values.float() if x.codes is None else store.decode(x)
+    product = F.linear(values, matrix[:, : values.shape[-1]])
+    if x.token_scales is not None:
+        product = product * x.scales()
+    elif x.codes is not None and x.scale is not None:
+        scales = scales * formats.from_bits(x.scale)
+    product = product * (scales * (x.factor * (formats.EXPANSION_DIVISOR if expands else 1)))
     return product if weight.bias is None else product + weight.bias.float()
 
 

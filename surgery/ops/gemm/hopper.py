@@ -51,10 +51,11 @@ class Tiling(NamedTuple):
             optional |= {"rank_steps": -(-2 * rank // DEPTH), "part_channels": channels // parts}
 
         form, gelu = store.form_of(call.out, call.dtype), call.epilogue.activation is not None
-        kernel = _kernel(tiling, form, gelu, residual is not None, gate_dtype, per_row, low_rank is not None)
+        steps = gelu, residual is not None, gate_dtype, per_row, low_rank is not None
+        kernel = _kernel(tiling, form, *steps, product.token_scales, product.row_scales)
         function, row_tiles = kernel.on(x.get_device()), -(-height // self.tokens)
         return function(
-            (min(row_tiles * channels // CHANNELS, function.resident_blocks), 1, 1),
+            (min(row_tiles * channels // CHANNELS, function.resident_blocks, call.most_blocks), 1, 1),
             x=encode(
                 x.data_ptr(),
                 (1, height, depth),
@@ -94,8 +95,11 @@ def _kernel(
     gate_dtype: torch.dtype | None = None,
     per_row: bool = False,
     low_rank: bool = False,
+    token_scales: bool = False,
+    row_scales: bool = False,
 ) -> Kernel:
     tokens = tiling.tokens
+    beside_ring = 256 + (2 * CHANNELS + 32 * token_scales) * tokens  # barriers, y and the token scales
     parameters = structure(
         "Params",
         prefetch=Expansion,
@@ -121,13 +125,15 @@ def _kernel(
         TOKENS=tokens,
         MMA_TOKENS=tokens if tokens <= 192 else tokens // 2,
         CLUSTER=tiling.cluster,
-        STAGES=(_SHARED_BYTES - 256 - 2 * CHANNELS * tokens) // ((CHANNELS + tokens) * DEPTH),
+        STAGES=(_SHARED_BYTES - beside_ring) // ((CHANNELS + tokens) * DEPTH),
         GELU=gelu,
         RESIDUAL=residual,
         GATE=gate_dtype is not None,
         FLOAT_MODULATION=gate_dtype == torch.float32,
         PER_ROW=per_row,
         LOW_RANK=low_rank,
+        X_TOKEN_SCALES=token_scales,
+        W_ROW_SCALES=row_scales,
     )
 
 
@@ -138,3 +144,5 @@ def variants() -> Iterator[Kernel]:
     yield _kernel(Tiling(192, 2), store.Form(torch.float16), False, True, torch.float16, per_row=True)
     yield _kernel(Tiling(64, 2), store.Form(torch.float16, True, "nvfp4"), low_rank=True)
     yield _kernel(Tiling(256, 2), dense, low_rank=True)
+    yield _kernel(Tiling(256, 2), dense, gelu=True, token_scales=True, row_scales=True)
+    yield _kernel(Tiling(192, 2), dense, low_rank=True, token_scales=True, row_scales=True)

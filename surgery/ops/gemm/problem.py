@@ -30,6 +30,7 @@ class Call(NamedTuple):
     epilogue: Epilogue
     out: Destination
     dtype: torch.dtype
+    most_blocks: int = 2**31  # the self-test allows few, so that each has to take many tiles
 
 
 class Product(NamedTuple):
@@ -45,6 +46,8 @@ class Product(NamedTuple):
     factor: float = 1.0
     x_block_scales: Tensor | None = None
     w_block_scales: Tensor | None = None
+    token_scales: bool = False  # `x_scale` has a value for each row of `x`
+    row_scales: bool = False  # `w_scale` has one for each row of `w`
 
     def segment(self, index: int) -> "Product":
         """The product for one weight scale, with N padded to a multiple of 16."""
@@ -59,7 +62,12 @@ class Product(NamedTuple):
             scales = formats.swizzle(formats.unswizzle(scales)[start:stop])
         elif scales is not None:
             scales = scales[start:stop]
-        w_scale = None if self.w_scale is None else self.w_scale[index : index + 1]
+        if self.w_scale is None:
+            w_scale = None
+        else:
+            w_scale = (
+                F.pad(self.w_scale, (0, padding)) if self.row_scales else self.w_scale[index : index + 1]
+            )
         return self._replace(w=w, w_scale=w_scale, segments=1, bias=bias, w_block_scales=scales)
 
 
@@ -80,23 +88,27 @@ def product_of(call: Call, route: str, fold_scale: bool = False) -> Product:
     )
     if bias is not None and (bias.dtype != dtype or bias.data_ptr() % 16):
         bias = bias.to(dtype, copy=True)
-    scaling = (weight.scale, weight.segments, bias, operand.scale)
+    per_token = operand.token_scales is not None
+    x_scale = operand.token_scales if per_token else operand.scale
+    product = Product("dense", x, w, weight.scale, weight.segments, bias, row_scales=weight.has_row_scales)
 
-    if route == "fp8" and block_scales is None:
-        return Product("e4m3", x, w, *scaling, operand.factor)
+    if route == "dense" and fold_scale:
+        w = _dense_weight(weight, dtype, weight.scale[: weight.scales_in_use])
+        return Product("dense", x.to(dtype), w, None, 1, bias)
     if route == "dense":
-        folded = weight.scale[: weight.segments] if fold_scale else None
-        x, w = x.to(dtype), _dense_weight(weight, dtype, folded)
-        return Product("dense", x, w, None, 1, bias) if fold_scale else Product("dense", x, w, *scaling[:3])
-    assert block_scales is not None
+        return product._replace(x=x.to(dtype), w=_dense_weight(weight, dtype, None))
+    product = product._replace(x_scale=x_scale, factor=operand.factor, token_scales=per_token)
+    if block_scales is None:
+        return product._replace(operands="e4m3")
     if route == "fp8":
         w = expand(w, block_scales, torch.uint8) if weight.expanded is None else weight.expanded
-        return Product("e4m3", x, w, *scaling, operand.factor * formats.EXPANSION_DIVISOR)
-    if route == "nvfp4":
-        return Product("nvfp4", x, w, *scaling, operand.factor, operand.block_scales, block_scales)
+        return product._replace(operands="e4m3", w=w, factor=operand.factor * formats.EXPANSION_DIVISOR)
     assert operand.block_scales is not None
-    x, w = expand(x, operand.block_scales, dtype), expand(w, block_scales, dtype)
-    return Product("dense", x, w, *scaling, operand.factor)
+    if route == "nvfp4":
+        return product._replace(
+            operands="nvfp4", x_block_scales=operand.block_scales, w_block_scales=block_scales
+        )
+    return product._replace(x=expand(x, operand.block_scales, dtype), w=expand(w, block_scales, dtype))
 
 
 def _dense_weight(weight: Weight, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
@@ -113,7 +125,7 @@ def check_forms(x: Operand, weight: Weight, epilogue: Epilogue, out: Destination
     shared = out.dense is None or out.dense.shape[2] != weight.codes.shape[0]
     if epilogue.residual is not None and (epilogue.activation or out.format or shared):
         raise ValueError("a linear with a residual has no activation, and a dense result of its own")
-    if x.codes is not None and x.scale is None:
+    if x.codes is not None and x.scale is None and x.token_scales is None:
         raise ValueError("quantized input needs its scale")
     if x.block_scales is not None and weight.block_scales is None:
         raise ValueError("an FP8 layer cannot read NVFP4 input")
@@ -145,7 +157,7 @@ def check_weight(weight: Weight) -> None:
 
 def checked(call: Call) -> Call:
     """`call`, with whatever its epilogue reads checked and aligned."""
-    x, weight, low_rank, epilogue, out, dtype = call
+    x, weight, low_rank, epilogue, out, dtype, _ = call
     check_forms(x, weight, epilogue, out)
     data, columns = x.data, weight.codes.shape[0]
     batch, tokens, depth = data.shape
@@ -153,7 +165,9 @@ def checked(call: Call) -> Call:
         raise KernelError(f"A linear's weight is on {weight.codes.device}, but its input on {data.device}")
     if depth % formats.BLOCK:
         raise KernelError(f"A linear's input must be padded to a multiple of 16 features, but has {depth}")
-    if x.codes is not None and x.scale is not None:
+    if x.token_scales is not None:
+        store.require_token_scales(data, x.token_scales, batch, tokens)
+    elif x.codes is not None and x.scale is not None:
         require(data, "The input's scale", x.scale, (1,), torch.int32)
     if x.block_scales is not None:
         needed = formats.block_scale_shape(batch * tokens, 2 * depth)
@@ -172,4 +186,4 @@ def checked(call: Call) -> Call:
     if epilogue.residual is not None:
         residual = modulation.readable_residual(data, epilogue.residual, (batch, tokens, columns), dtype)
         epilogue = Epilogue(epilogue.activation, residual)
-    return Call(x, weight, low_rank, epilogue, out, dtype)
+    return call._replace(low_rank=low_rank, epilogue=epilogue)

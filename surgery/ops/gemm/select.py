@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from surgery import formats
-from surgery.cuda import driver
+from surgery.cuda import driver, recording
 from surgery.cuda.launch import Launched
-from surgery.ops.gemm import hopper, triton, tuning
+from surgery.ops.gemm import agreement, cublas, hopper, triton, tuning
 from surgery.ops.gemm.methods import Method
 from surgery.ops.gemm.problem import Call, check_weight, checked, route_of
 
@@ -28,6 +28,7 @@ class _Request(NamedTuple):
     columns: int
     depth: int
     segments: int
+    vectors: bool  # token scales, row scales or both
     activation: str | None
     residual: bool
     rank: int
@@ -55,18 +56,23 @@ def run(call: Call, kernel: str, timed: bool) -> Launched | None:
     if name in methods or shape is None:
         return methods[name or tuning.DEFAULT].run(call)
     with torch.cuda.device(request.device):
-        name = tuning.choose(shape, {each: functools.partial(methods[each].run, call) for each in contenders})
+        rivals = {each: methods[each] for each in contenders}
+        if not torch.cuda.is_current_stream_capturing():
+            recording.abandon()
+            agreement.require(call, *rivals.values())
+        name = tuning.choose(shape, {each: functools.partial(rivals[each].run, call) for each in rivals})
     methods[name].run(call)
     return None  # a choice made during a capture is not final
 
 
 def _request(call: Call) -> _Request:
-    x, weight, low_rank, epilogue, out, dtype = call
+    x, weight, low_rank, epilogue, out, dtype, _ = call
     device, (rank, parts) = weight.codes.get_device(), (low_rank.rank, low_rank.parts) if low_rank else (0, 1)
     sizes = x.data.shape[:2].numel(), weight.codes.shape[0], weight.depth, weight.segments
+    vectors = x.token_scales is not None or weight.has_row_scales
     steps = epilogue.activation, epilogue.residual is not None, rank, parts
     store = out.dense is not None, out.format, out.column, 0 if out.codes is None else out.codes.shape[2]
-    return _Request(device, dtype, route_of(x, driver.capability(device)), *sizes, *steps, *store)
+    return _Request(device, dtype, route_of(x, driver.capability(device)), *sizes, vectors, *steps, *store)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -83,13 +89,16 @@ def _choice(request: _Request, kernel: str, timed: bool) -> _Choice:
     if kernel == "hopper" and _hopper_takes(request):
         # It is rarely beaten, so one rival will do.
         default, rivals = Method(route, hopper.tiling_for(processors, rows, columns), True), [default]
-    # On 16-bit operands the library either rounds the scaled weights or needs a pass over an FP32 result.
-    # A timing must not pick the numerics, so there it runs only when asked for.
-    others = [library] if route in ("fp8", "nvfp4") else []
+    others = [library] if library_competes(route, request.vectors) else []
     methods = {tuning.DEFAULT: default} | {method.name: method for method in (*portable, *others)}
     contenders = (tuning.DEFAULT, *(method.name for method in (*rivals, *others)))
     timed = timed and rows > _UNTIMED_ROWS and len(contenders) > 1
     return _Choice(methods, contenders, _shape(request) if timed else None)
+
+
+def library_competes(route: str, vectors: bool) -> bool:
+    """Elsewhere it needs a pass over an FP32 result, or rounds the weights, so it has to be asked for."""
+    return cublas.applies_scales({"fp8": "e4m3", "nvfp4": "nvfp4"}.get(route, "dense"), vectors)
 
 
 def _hopper_takes(request: _Request) -> bool:
@@ -111,6 +120,7 @@ def _triton_fuses(request: _Request, capability: int) -> bool:
 
 def _shape(request: _Request) -> tuning.Shape:
     steps = (
+        request.vectors and "scale vectors",
         request.rank and f"rank {request.rank}",
         request.activation,
         request.residual and "residual",

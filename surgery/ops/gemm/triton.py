@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from triton.compiler import CompiledKernel
 
 from surgery import formats
 from surgery.cuda import driver
@@ -21,6 +20,7 @@ from surgery.cuda.triton import TYPE_NAMES, TritonFunction
 from surgery.ops import modulation
 from surgery.ops.gemm import triton_kernel
 from surgery.ops.gemm.problem import NATIVE_NVFP4, Call, Product
+from surgery.ops.triton_dot import UNIT_SCALED_FP8
 
 
 class Tiling(NamedTuple):
@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
         device = product.x.get_device()
         function = _function(device, features_of(product, call), self)
         tiles = -(-len(product.x) // self.block_m) * -(-len(product.w) // self.block_n)
-        blocks = min(tiles, driver.processors(device) * self.blocks_per_sm)
+        blocks = min(tiles, driver.processors(device) * self.blocks_per_sm, call.most_blocks)
         return function((blocks, 1, 1), **fields_of(product, call, function.matrix))
 
 
@@ -73,7 +73,9 @@ class Features(NamedTuple):
     residual: bool = False
     gate_dtype: torch.dtype | None = None
     gate_per_row: bool = False
-    scale_per_column: bool = False
+    scale_per_column: bool = False  # segments end inside tiles
+    row_scales: bool = False
+    token_scales: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Variant:
     gate_dtype: str | None
     gate_per_row: bool
     scale_per_column: bool
+    row_scales: bool
+    token_scales: bool
     block_m: int
     block_n: int
     block_k: int  # elements; an E2M1 pair counts as one
@@ -95,6 +99,7 @@ class Variant:
     single_accumulator: bool
     tma: bool
     emulate_dot: bool
+    unit_scales: bool
     hardware_e2m1: bool
 
 
@@ -111,6 +116,8 @@ def features_of(product: Product, call: Call) -> Features:
         modulation.dtype_of(gates),
         gates is not None and gates.values.shape[:-2].numel() > 1,
         product.segments > 1 and product.w.shape[0] // product.segments % 256 != 0,
+        product.row_scales,
+        product.token_scales,
     )
 
 
@@ -151,6 +158,8 @@ def variant_of(features: Features, tiling: Tiling, capability: int) -> Variant:
         gate_dtype=None if features.gate_dtype is None else TYPE_NAMES[features.gate_dtype],
         gate_per_row=features.gate_per_row,
         scale_per_column=features.scale_per_column,
+        row_scales=features.row_scales,
+        token_scales=features.token_scales,
         block_m=tiling.block_m,
         block_n=tiling.block_n,
         block_k=tiling.depth // 2 if features.operands == "dense" else tiling.depth,
@@ -159,6 +168,7 @@ def variant_of(features: Features, tiling: Tiling, capability: int) -> Variant:
         single_accumulator=features.operands == "nvfp4" and tiling.block_n > 128,
         tma=capability >= 90,
         emulate_dot=capability not in NATIVE_NVFP4,
+        unit_scales=features.operands == "e4m3" and capability in UNIT_SCALED_FP8,
         hardware_e2m1=capability in NATIVE_NVFP4,
     )
 
@@ -208,7 +218,7 @@ def signature(variant: Variant, dtype: torch.dtype) -> dict[str, str]:
     }
 
 
-def compile_for(capability: int, features: Features, tiling: Tiling) -> CompiledKernel:
+def compile_for(capability: int, features: Features, tiling: Tiling) -> compiler.Compiled:
     variant = variant_of(features, tiling, capability)
     types = signature(variant, features.dtype)
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": variant.tma}
@@ -227,6 +237,8 @@ def variants(capability: int) -> Iterator[tuple[Features, Tiling]]:
     operands, codes = kinds[-1] if capability in NATIVE_NVFP4 else kinds[min(1, len(kinds) - 1)]
     yield Features(operands, half), first
     yield Features(operands, half, residual=True, gate_dtype=torch.float32, gate_per_row=True), first
+    if capability >= 89:
+        yield Features("e4m3", half, gelu=True, row_scales=True, token_scales=True), first
     for tiling in others:
         yield Features(operands, half, gelu=True, dense=False, format=codes), tiling
 
@@ -249,7 +261,7 @@ def fields_of(product: Product, call: Call, matrix: Callable[..., dict[str, Any]
         "N": columns,
         "K": depth,
         "segment_rows": columns // product.segments,
-        "x_scale_size": int(product.x_scale is not None),
+        "x_scale_size": int(product.x_scale is not None and not product.token_scales),
         "bias_size": 0 if product.bias is None else columns,
         "table_size": columns if gate.table else 0,
         "tokens": 1 if stream is None else stream.shape[1],

@@ -6,6 +6,7 @@
     dense = y, and/or codes = quantize(y / (out_factor x out_scale))
 
 x is [M, K] and w is [N, K], both 16-bit, E4M3, or E2M1 pairs with swizzled E4M3 block scales.
+With `V.token_scales` each row of x has its own scale, and with `V.row_scales` each row of w.
 Each block is persistent: it walks over output tiles, in groups of 1,024 rows so that L2 serves both
 operands, and loads the next tile's operands while it finishes the current one. The epilogue takes
 the accumulator in slices of columns, to bound registers and shared memory. `round` is to the
@@ -18,6 +19,8 @@ the kernel may start while its predecessor drains. Otherwise they are pointers.
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from surgery.ops.triton_dot import dot
 
 
 @triton.jit
@@ -67,7 +70,7 @@ def gemm(
                 else:
                     acc = tl.dot_scaled(a, a_scales, "e2m1", b.T, b_scales, "e2m1", acc)
             else:
-                acc = tl.dot(a, b.T, acc)
+                acc = dot(a, b.T, acc, V.unit_scales)
 
         finished += tl.num_programs(0)
         m, n = _tile_origin(finished, tiles_m, tiles_n, V)
@@ -75,10 +78,16 @@ def gemm(
         if V.residual:
             _prefetch_residual(m, n, M, N, stream, V)
         scales, biases = _load_affine(n, N, affine, V)
+        if V.token_scales:
+            acc *= tl.load(x_scale + tl.minimum(m + tl.arange(0, V.block_m), M - 1))[:, None]
         slices = _slice(acc, V)
         for i in tl.static_range(V.block_n // V.slice_n):
             first = n + i * V.slice_n
-            y = (slices[i] * scales[i] + biases[i].to(tl.float32)).to(biases[i].dtype)
+            scale = scales[i]
+            if V.row_scales:  # a slice at a time: there are no registers for all of them
+                columns = first + tl.arange(0, V.slice_n)[None, :]
+                scale = tl.load(w_scale + columns, columns < N, 0.0) * scale
+            y = (slices[i] * scale + biases[i].to(tl.float32)).to(biases[i].dtype)
             if V.gelu:
                 y = _gelu(y.to(tl.float32)).to(y.dtype)
             if V.residual:
@@ -173,7 +182,7 @@ def _slice(tile, V: tl.constexpr):
 def _load_affine(n, N, affine, V: tl.constexpr):
     """Each slice's multiplier and bias."""
     w_scale, x_scale, factor, segment_rows, bias, bias_size = affine
-    scale = tl.load(w_scale + n // segment_rows) * x_scale * factor
+    scale = (x_scale if V.row_scales else tl.load(w_scale + n // segment_rows) * x_scale) * factor
     scales, biases = (), ()
     for i in tl.static_range(V.block_n // V.slice_n):
         columns = n + i * V.slice_n + tl.arange(0, V.slice_n)[None, :]
