@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,9 +13,20 @@ import pytest
 import torch
 from filelock import FileLock
 
+from surgery.cuda import driver
+from surgery.errors import SurgeryError
+from tests.support import other_builds
+
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT / "tests" / "data"
 RUNNING = pytest.StashKey[pytest.Item]()
+# How the package refuses FP8 on a GPU that has none.
+NO_FP8 = re.compile("has no FP8 (GEMM|tensor cores)|needs an Ada|this GPU runs 'bf16'|not activations='bf16'")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-gpu", choices=["sm_80", "sm_89"], help="see tests/support/other_builds.py")
+    parser.addoption("--triton-builds", type=Path, metavar="FOLDER", help="likewise")
 
 
 def pytest_configure(config):
@@ -26,6 +38,25 @@ def pytest_configure(config):
     if "SURGERY_CACHE" not in os.environ:
         os.environ["SURGERY_CACHE"] = cache = tempfile.mkdtemp(prefix="surgery-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    if folder := config.getoption("--triton-builds"):
+        other_builds.take_triton_builds(folder)
+    if target := config.getoption("--as-gpu"):
+        other_builds.run_as(int(target.removeprefix("sm_")))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if (folder := config.getoption("--triton-builds")) and not hasattr(config, "workerinput"):
+        terminalreporter.write_line(other_builds.tally(folder))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except SurgeryError as error:
+        if item.get_closest_marker("gpu") and NO_FP8.search(str(error)) and driver.capability(0) < 89:
+            pytest.skip("needs FP8")
+        raise
 
 
 def pytest_collection_modifyitems(items):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from surgery.cli import doctor
+from surgery.engine.precision import resolve
 from surgery.errors import KernelError, OptionError
 from surgery.ops import expand, selftest, targets
 
@@ -13,6 +14,15 @@ def test_without_a_gpu_reports_versions_and_the_way_on(monkeypatch, capsys):
     text = capsys.readouterr().out
     assert torch.__version__.partition("+")[0] in text and 'device="cpu"' in text
     assert "SURGERY_DISABLE_FUSION" in text and "\x1b" not in text
+
+
+def test_a_system_without_gpu_kernels_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "_environment", lambda: None)
+    monkeypatch.setattr("sys.platform", "win32")
+    assert doctor.run([]) == 1
+    assert "Linux, and on Windows through WSL2" in capsys.readouterr().out
+    with pytest.raises(OptionError, match="WSL2"):
+        resolve(torch.device("cuda"), torch.bfloat16, "auto")
 
 
 def test_compiles_for_a_blackwell_without_one(capsys):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from scripts.benchmark import cudnn_attention, models, peers, timing
 from scripts.benchmark.runner import step
+from tests.support.gpu import needs_cudnn_attention
 
 
 @pytest.fixture(autouse=True)
@@ -44,9 +45,7 @@ def test_a_peer_that_misses_its_attention_is_an_error(monkeypatch):
 
 def test_the_attention_is_right_to_e4m3s_rounding(device):
     if device == "cuda":
-        pytest.importorskip("cudnn")
-        if torch.cuda.get_device_capability()[0] not in (9, 10):
-            pytest.skip("needs Hopper or a large Blackwell")
+        needs_cudnn_attention()
     rng = torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 2, 600, 3, 128, generator=rng).to(device, torch.bfloat16)
     expected = F.scaled_dot_product_attention(*(x.float().transpose(1, 2) for x in (q, k, v))).transpose(1, 2)

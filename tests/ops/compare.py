@@ -73,7 +73,7 @@ def error(found, expected):
 
 def assert_equal(found, expected):
     assert found.factor == expected.factor
-    for name in ("dense", "codes", "block_scales", "scale"):
+    for name in ("dense", "codes", "block_scales", "scale", "token_scales"):
         a, b = getattr(found, name), getattr(expected, name)
         assert (a is None) == (b is None), name
         if a is not None and not torch.equal(a, b):

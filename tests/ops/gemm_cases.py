@@ -71,6 +71,16 @@ def make_case(route, shape, columns, dtype, **options):
     return make_input(torch.randn(shape).to(dtype), route[0], weight), weight
 
 
+def make_uncalibrated_case(route, shape, columns, dtype):
+    """Tokens of many sizes, with a scale for each. An FP8 weight has one for each row."""
+    weight = make_weight(columns, shape[-1], dtype, route[1])
+    if route[1] == "fp8":
+        scales = formats.from_bits(weight.scale) * (0.5 + torch.rand(columns))
+        weight = weight._replace(scale=formats.to_bits(scales), uniform=False)
+    values = (torch.randn(shape) * (0.25 + 2 * torch.rand(*shape[:2], 1))).to(dtype)
+    return Operand(values) if route[0] is None else quantized(values, Store(route[0], dense=False)), weight
+
+
 def make_store(format, dense=False, amax=4.0):
     return Store(format, scale_bits(amax / 2688), 6.0 if format == "e4m3" else 1.0, dense)
 

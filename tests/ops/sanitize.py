@@ -19,7 +19,8 @@ from surgery.ops.expand import expand
 from surgery.ops.gemv import gemv
 from surgery.ops.norm import Norm, norm
 from surgery.ops.qk import QKNorm, qk_norm
-from surgery.ops.records import DENSE
+from surgery.ops.quantize_tokens import quantize_tokens
+from surgery.ops.records import DENSE, Store
 from tests.ops.compare import FORMS, modulation, normal, store_for
 from tests.ops.gemm_cases import (
     GELU,
@@ -27,6 +28,7 @@ from tests.ops.gemm_cases import (
     linear,
     make_case,
     make_low_rank,
+    make_uncalibrated_case,
     make_weight,
     move,
     recorded_pair,
@@ -46,6 +48,9 @@ def producers(device):
         norm(x, adaln, store)
         norm(x + 9, adaln, store)
         activation(x, store, GELU)
+        if form != "dense":
+            norm(x, adaln, Store(form))
+            quantize_tokens(x, form)
         activation(x, store, added_to(x, rows, 5))
         if form == "dense":
             norm(x, Norm("rms_norm", 1e-6, weight), store)
@@ -70,6 +75,7 @@ def weights(device):
     expand(weight.codes, weight.block_scales, BF16, weight.scale)
     for samples, input_scale in ((1, None), (9, scale)):
         gemv(move(normal(samples, 336), device), weight, silu=True, input_scale=input_scale)
+    gemv(*move((normal(9, 336), make_weight(150, 336, BF16, "fp8")), device), silu=True)
 
 
 def attentions(device):
@@ -100,6 +106,9 @@ def products(device):
         (("e4m3", "nvfp4"), (1, 1100, 128), 4096),
     ):
         linear(*move(make_case(route, shape, columns, BF16), device), BF16, "fixed")
+    for backend, (tokens, columns) in itertools.product(("fixed", "triton"), [(77, 256), (1100, 4096)]):
+        case = make_uncalibrated_case(("e4m3", "fp8"), (1, tokens, 128), columns, BF16)
+        linear(*move(case, device), BF16, backend)
     _, replay, _ = recorded_pair(300, 384, 336, device)
     replay()
 

@@ -9,6 +9,7 @@ from surgery.ops.attention import attention
 from surgery.ops.attention.problem import Problem
 from surgery.ops.records import DENSE
 from tests.ops.compare import DTYPES, assert_equal, both, error, moved, normal, opcheck, poison, store_for
+from tests.support.gpu import needs_cudnn_attention, needs_fp8
 
 gpu = pytest.mark.gpu
 KINDS = ("fp8", "int8")
@@ -89,7 +90,9 @@ def test_stores_what_the_quantizer_would(kind, form):
 @pytest.mark.parametrize(("kind", "kernel"), [("fp8", "cudnn"), ("fp8", "triton"), ("int8", "triton")])
 def test_the_kernels_for_other_gpus_fill_the_same_store(monkeypatch, kind, kernel):
     if kernel == "cudnn":
-        pytest.importorskip("cudnn")
+        needs_cudnn_attention()
+    if kind == "fp8":
+        needs_fp8()
     monkeypatch.setattr("surgery.ops.attention.backend", lambda *_: kernel)
     q, k, v = normal(2, 333, 3 * 256).chunk(3, -1)
     store = store_for("nvfp4", 0.6, dense=True)

@@ -7,14 +7,15 @@ from surgery.ops import selftest
 from surgery.ops.activation import activation
 from tests.ops.compare import DTYPES, assert_equal, error, moved, normal, poison, store_for
 from tests.ops.test_attention import attend, exact
+from tests.support.gpu import needs_hopper
 
 gpu = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
 def hopper(request):
-    if request.node.get_closest_marker("gpu") and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
+    if request.node.get_closest_marker("gpu"):
+        needs_hopper()
 
 
 def check(q, k, v):

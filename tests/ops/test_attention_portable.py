@@ -20,6 +20,7 @@ from surgery.ops.attention.problem import Problem
 from surgery.ops.records import DENSE
 from tests.ops import interpreter
 from tests.ops.gemm_cases import move
+from tests.support.gpu import needs_cudnn_attention
 
 attention_triton = pytest.importorskip("surgery.ops.attention.triton")
 binary_of = pytest.importorskip("surgery.cuda.triton").binary_of
@@ -102,6 +103,12 @@ class TestTriton:
         )
         assert error(self.run(device, q, k, v).cpu() / gains, exact / gains) < 0.05
 
+    def test_weak_keys_count_after_a_sink(self, device, dtype):
+        q, k, v = torch.zeros(1, 16, 1, 128), torch.zeros(1, 2048, 1, 128), torch.ones(1, 2048, 1, 128)
+        q[..., 0], k[0, 0, 0, 0], v[0, 0] = 128**0.5, 13, 0
+        expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+        assert error(self.run(device, *(x.to(dtype) for x in (q, k, v))), expected) < 0.08
+
     def test_uniform_attention_over_many_keys_keeps_the_mean(self, device, dtype):
         keys = 75_600 if device == "cuda" else 1000
         q, k, v = strided(1, 16, keys, 128, dtype)
@@ -172,6 +179,7 @@ def test_triton_compiles_to_8_bit_tensor_cores_and_fits(capability):
         assert all(kernel.shared_bytes <= 101_376 and binary_of(kernel) for kernel in kernels)
         multiplies = " ".join(re.findall(r"\S*mma\S*", kernels[-1].ptx))
         assert static or re.search(r"\.s8|kind::i8", multiplies)
+        assert ("block_scale" in multiplies) == (capability >= 120)
         assert capability == 80 or re.search(r"e4m3|f8f6f4", multiplies)
 
 
@@ -180,8 +188,7 @@ def test_triton_compiles_to_8_bit_tensor_cores_and_fits(capability):
 class TestCudnn:
     @pytest.fixture(autouse=True)
     def needs_fp8_attention(self):
-        if torch.cuda.get_device_capability()[0] not in (9, 10):
-            pytest.skip("needs Hopper or a large Blackwell")
+        needs_cudnn_attention()
 
     @staticmethod
     def case(queries, keys):
@@ -217,3 +224,15 @@ def test_missing_cudnn_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cudnn", None)
     with pytest.raises(OptionError, match="`cudnn` extra"):
         attention_cudnn._frontend.__wrapped__()
+
+
+@needs_cudnn
+def test_a_fault_of_the_install_is_not_blamed_on_the_gpu(monkeypatch):
+    def handle(device):
+        raise RuntimeError("Multiple libcudart libraries found: libcudart.so.12 and libcudart.so.13")
+
+    monkeypatch.setattr(attention_cudnn, "_handle", handle)
+    with pytest.raises(
+        KernelError, match=r"frontend failed: Multiple libcudart .* install the `cudnn` extra"
+    ):
+        attention_cudnn._plan(0, (), torch.uint8)

@@ -2,12 +2,15 @@
 
 import functools
 import re
+import sys
 
 import pytest
 import torch
 
 from surgery import resources
+from surgery.cuda import nvrtc
 from surgery.cuda.driver import architecture
+from surgery.errors import KernelError
 from surgery.ops import store, targets
 from tests.ops import ptx_order
 
@@ -68,3 +71,14 @@ def test_the_assembler_keeps_hoppers_mmas_asynchronous_and_values_in_registers()
 )
 def test_the_search_for_early_accesses_follows_branches(body, early):
     assert len(ptx_order.accesses_before_the_wait(f".visible .entry kernel()\n{{\n{body}\n}}")) == early
+
+
+def test_a_compiler_that_is_older_than_the_gpu_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(nvrtc._api(), "nvrtcGetSupportedArchs", lambda: (0, [80, 90, 100, 120]))
+    with pytest.raises(KernelError, match=r"too old for sm_103a.* torch for a newer CUDA"):
+        next(targets.cuda_kernels()).compile(103)
+
+
+def test_compiling_needs_only_what_torch_brings(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.core", None)
+    assert next(targets.cuda_kernels()).compile(80).cubin.startswith(b"\x7fELF")

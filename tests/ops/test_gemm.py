@@ -42,15 +42,18 @@ from tests.ops.gemm_cases import (
     make_input,
     make_low_rank,
     make_store,
+    make_uncalibrated_case,
     make_weight,
     move,
     poisoned,
     quantized,
     reference,
 )
+from tests.support.gpu import HAS_FP8
 
 BF16 = torch.bfloat16
 FP8_MODE, NVFP4_MODE, BF16_MODE = ROUTES[0], ROUTES[2], ROUTES[3]
+USUAL_ROUTE = FP8_MODE if HAS_FP8 else BF16_MODE
 gpu = pytest.mark.gpu
 
 
@@ -80,6 +83,14 @@ def test_reference_epilogues_equal_the_separate_ops(format):
     for epilogue, store in ((GELU, make_store(format, dense=True)), (gated, DENSE)):
         fused = linear(x, weight, BF16, epilogue=epilogue, to=store)
         assert_equal(fused, activation(product, store, epilogue))
+
+
+@pytest.mark.parametrize("route", ROUTES[:3], ids=str)
+def test_reference_applies_each_tokens_and_each_rows_scale(route):
+    x, weight = make_uncalibrated_case(route, (2, 9, 336), 96, torch.float32)
+    matrix = weight.decode()[:, :336] * formats.from_bits(weight.scale)[:, None]
+    y, exact = linear(x, weight, torch.float32).dense, F.linear(dequantize(x, 336), matrix, weight.bias)
+    assert (y - exact).norm() / exact.norm() < (0.03 if route == FP8_MODE else 1e-6)  # the expansion rounds
 
 
 def test_reference_reads_a_resident_expansion():
@@ -185,6 +196,11 @@ class TestBackends:
     def test_product(self, device, dtype, backend, route, gains, columns):
         check(device, *make_case(route, (1, 77, 336), columns, dtype, gains=gains), dtype, backend)
 
+    @pytest.mark.parametrize("route", ROUTES, ids=str)
+    def test_token_and_row_scales(self, device, dtype, backend, route):
+        for columns in (336, 12):
+            check(device, *make_uncalibrated_case(route, (2, 77, 336), columns, dtype), dtype, backend)
+
     @pytest.mark.parametrize("route", [FP8_MODE, NVFP4_MODE, BF16_MODE], ids=str)
     @pytest.mark.parametrize("rows", [0, 1, 130])
     def test_twelve_columns_without_bias(self, device, dtype, backend, route, rows):
@@ -237,7 +253,7 @@ class TestBackends:
         [(1, (1, 6), True), (1, (1, 3), False), (2, (2, 6), True), (2, (2, 70, 6), True), (2, None, False)],
     )
     def test_gate_and_residual(self, device, dtype, backend, batch, gates, table):
-        x, weight = make_case(FP8_MODE, (batch, 70, 128), 336, dtype)
+        x, weight = make_case(USUAL_ROUTE, (batch, 70, 128), 336, dtype)
         stream, rows = torch.randn(batch, 90, 400).to(dtype)[:, 20:, 32:368], None
         if gates:
             bits = formats.to_bits(torch.randn(gates[-1], 336)) if table else None
@@ -254,7 +270,7 @@ class TestBackends:
     def test_later_calls_of_a_kind_read_their_own_tensors(self, device, dtype, backend):
         gemm = gemm_for(dtype, backend)
         for offset in (0, 8, 1, 0):  # equal shapes and strides, and once an address that needs a copy
-            x, weight = make_case(FP8_MODE, (1, 40, 128), 64, dtype)
+            x, weight = make_case(USUAL_ROUTE, (1, 40, 128), 64, dtype)
             stream = torch.randn(1, 40, 80).to(dtype)[..., offset : offset + 64]
             found = gemm(*move((x, weight, added_to(stream)), device))
             assert_agree(found, reference(x, weight, dtype, added_to(stream)), device == "cuda")
@@ -277,7 +293,7 @@ class TestBackends:
         check(device, x, weight, torch.float16, backend)
 
     def test_wrong_tensors_are_refused(self, device, dtype, backend):
-        x, weight = (move(part, device) for part in make_case(FP8_MODE, (1, 8, 64), 64, dtype))
+        x, weight = (move(part, device) for part in make_case(USUAL_ROUTE, (1, 8, 64), 64, dtype))
         stream = torch.zeros(1, 8, 64, dtype=dtype, device=device)
         with pytest.raises(KernelError, match="The residual should be"):
             linear(x, weight, dtype, backend, epilogue=added_to(stream[:, :4]))
@@ -303,7 +319,7 @@ class TestKernel:
     def run(device, route, x, weight, dtype, tiling, epilogue=PLAIN, to=DENSE):
         from surgery.ops.gemm.methods import Method
 
-        out = move(to, device).allocate(move(x.codes, device), (*x.codes.shape[:2], len(weight.codes)), dtype)
+        out = move(to, device).allocate(move(x.data, device), (*x.data.shape[:2], len(weight.codes)), dtype)
         call = Call(move(x, device), move(weight, device), None, move(epilogue, device), out, dtype)
         Method(route, tiling, True).run(checked(call))
         expected = reference(x, weight, dtype, epilogue, to)
@@ -318,12 +334,13 @@ class TestKernel:
         rows, columns = (
             (4200, 2384) if device == "cuda" else (1100, 336)
         )  # ragged, and over one group of rows
-        x, weight = make_case(FP8_MODE, (1, rows, 336), columns, dtype)
+        x, weight = make_case(USUAL_ROUTE, (1, rows, 336), columns, dtype)
         stream = torch.randn(1, rows, columns).to(dtype)
         gates = Modulation(torch.randn(1, 3, columns).to(dtype))
-        self.run(device, "fp8", x, weight, dtype, tiling)
-        self.run(device, "fp8", x, weight, dtype, tiling, epilogue=GELU, to=make_store("e4m3"))
-        self.run(device, "fp8", x, weight, dtype, tiling, added_to(stream, gates, 2))
+        route, store = ("fp8", make_store("e4m3")) if HAS_FP8 else ("dense", DENSE)
+        self.run(device, route, x, weight, dtype, tiling)
+        self.run(device, route, x, weight, dtype, tiling, epilogue=GELU, to=store)
+        self.run(device, route, x, weight, dtype, tiling, added_to(stream, gates, 2))
 
     def test_block_scaled_kernel(self, device, dtype):
         """Before Blackwell only the dot is emulated: loads, scale addressing and epilogue are real."""
@@ -336,6 +353,9 @@ class TestKernel:
         # Two tiles of scales each way, with shared memory to spare for the decoded operands.
         tiling = triton.Tiling(128, 256, 64, 8, 2, 16)
         self.run(device, "nvfp4", x, weight, dtype, tiling, epilogue=GELU, to=store)
+        self.run(
+            device, "nvfp4", *make_uncalibrated_case(NVFP4_MODE, (2, 150, 336), 336, dtype), dtype, tiling
+        )
 
 
 @gpu
@@ -375,7 +395,7 @@ def test_graph_replay_and_side_stream(backend):
 
 @gpu
 def test_first_cuda_work_of_a_thread():
-    x, weight = make_case(FP8_MODE, (1, 77, 128), 256, BF16, gains=(1.0, 2.0))
+    x, weight = make_case(USUAL_ROUTE, (1, 77, 128), 256, BF16, gains=(1.0, 2.0))
     arguments = move(x, "cuda"), move(weight, "cuda"), BF16
     linear(*arguments, "triton")
     with ThreadPoolExecutor(4) as pool:
@@ -423,7 +443,7 @@ def test_offsets_past_32_bits(backend):
 
 @gpu
 def test_residual_whose_strides_span_32_bits():
-    x, weight = make_case(FP8_MODE, (2, 70, 128), 336, BF16)
+    x, weight = make_case(USUAL_ROUTE, (2, 70, 128), 336, BF16)
     stream = torch.randn(2, 70, 336).to(BF16)
     spread = torch.empty(2**32 + stream[0].numel(), dtype=BF16, device="cuda")
     spread = spread.as_strided(stream.shape, (2**32, 336, 1)).copy_(stream)
@@ -450,7 +470,7 @@ def test_all_positive_sum_is_no_worse_than_the_library():
 @pytest.mark.parametrize("backend", ["cublas", "triton", "fixed"])
 @pytest.mark.parametrize(("rank", "parts"), [(4, 3), (16, 1)])
 def test_low_rank_term(device, backend, rank, parts):
-    x, weight = make_case(FP8_MODE, (2, 40, 128), 384, BF16)
+    x, weight = make_case(USUAL_ROUTE, (2, 40, 128), 384, BF16)
     low_rank, residual = make_low_rank(2, 40, 384, rank, parts, BF16), torch.randn(2, 40, 384).to(BF16)
     pairs = zip(low_rank.low.float().chunk(parts, 2), low_rank.up.float().chunk(parts), strict=True)
     y = product_reference(x, weight) + torch.cat([low @ up.T for low, up in pairs], 2)

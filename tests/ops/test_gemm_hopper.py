@@ -15,10 +15,12 @@ from tests.ops.gemm_cases import (
     make_case,
     make_low_rank,
     make_store,
+    make_uncalibrated_case,
     move,
     poisoned,
     recorded_pair,
 )
+from tests.support.gpu import needs_hopper
 
 gpu = pytest.mark.gpu
 ROUTE = ("e4m3", "nvfp4")
@@ -32,8 +34,8 @@ def launches(request, monkeypatch):
     """The tilings launched. A GPU test fails if the fixed rule never came to the Hopper kernel."""
     torch.manual_seed(0)
     on_gpu = request.node.get_closest_marker("gpu")
-    if on_gpu and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
+    if on_gpu:
+        needs_hopper()
     tilings, launch = [], hopper.Tiling.launch
 
     def noted(tiling, *call):  # returns nothing, so no launch is kept and every call comes here
@@ -107,6 +109,18 @@ def test_low_rank_term_joins_the_accumulator(dtype, rank, parts, channels):
     low_rank = make_low_rank(2, 2700, channels, rank, parts, dtype)
     check("cuda", x, weight, dtype, low_rank=low_rank)
     check("cuda", x, weight, dtype, low_rank=low_rank, epilogue=GELU, to=make_store("e4m3"))
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [64, 192, 208, 256])
+def test_token_and_row_scales_over_several_tiles(monkeypatch, tokens):
+    from surgery.ops.gemm import select
+
+    monkeypatch.setattr(select, "_choice", select._choice.__wrapped__)
+    monkeypatch.setattr(hopper, "tiling_for", lambda *_: hopper.Tiling(tokens, 2))
+    x, weight = make_uncalibrated_case(("e4m3", "fp8"), (2, 2050, 336), 2304, BF16)
+    check("cuda", x, weight, BF16)
+    check("cuda", x, weight, BF16, low_rank=make_low_rank(2, 2050, 2304, 8, 3, BF16))
 
 
 @gpu

@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 
 from surgery import formats, torch_private
 from surgery.ops.gemm import cublas
-from surgery.ops.gemm.problem import Product
+from surgery.ops.gemm.problem import Call, Product, product_of
+from surgery.ops.records import DENSE, PLAIN
 from tests.ops import ptx_order
-from tests.ops.gemm_cases import make_case, move
+from tests.ops.gemm_cases import assert_agree, make_case, make_uncalibrated_case, move, reference
 
 gemm_triton = pytest.importorskip("surgery.ops.gemm.triton")
 binary_of = pytest.importorskip("surgery.cuda.triton").binary_of
@@ -84,12 +85,37 @@ def test_nvfp4_library_call_passes_torch_meta_checks(rows, depth, columns, segme
         )  # fmt: skip
         calls.append((result.shape, result.dtype) == (out.shape, out.dtype))
 
+    monkeypatch.setattr(cublas, "_SHARES_NVFP4_SCALES", False)
     monkeypatch.setattr(torch_private, "block_scaled_mm", through_public_function)
     out = codes.new_empty((rows, columns), dtype=torch.bfloat16)
     cublas.run(product, out)
     assert calls == [True] * segments
     with pytest.raises(RuntimeError):  # the checks do run on this device
         cublas.run(product._replace(x=codes[:, :24]), out)
+
+
+@pytest.mark.parametrize(("old_torch", "token_scales"), [(True, False), (False, True)])
+def test_nvfp4_tensor_scales_stay_away_from_a_library_that_cannot_take_them(
+    old_torch, token_scales, monkeypatch
+):
+    make = make_uncalibrated_case if token_scales else make_case
+    x, weight = make(("nvfp4", "nvfp4"), (1, 77, 336), 144, torch.bfloat16)
+
+    def library(a, b, a_scales, a_recipe, a_swizzle, b_scales, b_recipe, b_swizzle, bias, dtype, out):
+        F.scaled_mm(
+            *(each.to("meta") for each in (a, b)), [a_scales[0].to("meta")], [*map(F.ScalingType, a_recipe)],
+            [b_scales[0].to("meta")], [*map(F.ScalingType, b_recipe)],
+            [*map(F.SwizzleType, a_swizzle)], [*map(F.SwizzleType, b_swizzle)], bias, dtype,
+        )  # fmt: skip
+        pairs = (a, *a_scales), (b.t(), *b_scales)
+        first, second = (formats.decode_nvfp4(*(t.view(torch.uint8) for t in pair)) for pair in pairs)
+        out.copy_(first @ second.T)
+
+    monkeypatch.setattr(cublas, "_SHARES_NVFP4_SCALES", old_torch)
+    monkeypatch.setattr(torch_private, "block_scaled_mm", library)
+    out = DENSE.allocate(x.codes, (1, 77, 144), torch.bfloat16)
+    cublas.run(product_of(Call(x, weight, None, PLAIN, out, torch.bfloat16), "nvfp4"), out.dense[0])
+    assert_agree(out.operand, reference(x, weight, torch.bfloat16))
 
 
 def test_scale_layout_is_modelopts_swizzled_export(export):

@@ -54,3 +54,17 @@ def test_a_half_moved_weight_is_refused(part):
     with pytest.raises(KernelError, match="on cpu"):
         gemv(x, weight._replace(**{part: getattr(on_cpu, part)}), silu=True)
     assert torch.equal(gemv(x, weight, silu=True), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("batch", "rows", "width"), [(1, 768, 3072), (11, 200, 336)])
+def test_fp8_weights_with_a_scale_for_each_row(device, batch, rows, width, dtype):
+    codes = torch.randint(
+        256, (rows, formats.padded_width(width)), generator=torch.Generator().manual_seed(0)
+    )
+    codes[0] &= 0x87  # only subnormals
+    codes = torch.where(codes & 0x7F == 0x7F, 0, codes).to(torch.uint8)
+    x, scales = normal(batch, width, dtype=dtype), torch.logspace(0, -3, rows)
+    exact = x.double() @ formats.decode_e4m3(codes)[:, :width].double().T
+    found = gemv(*moved((x, Weight(codes, None, formats.to_bits(scales), uniform=False)), device), silu=False)
+    assert error(found.cpu() / scales, exact) < 1e-5 and error(found[:, 0].cpu(), exact[:, 0]) < 1e-4

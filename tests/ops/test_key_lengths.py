@@ -11,6 +11,7 @@ from surgery.ops.attention import attention
 from surgery.ops.records import DENSE
 from tests.ops.compare import assert_equal, error, moved, normal, poison, store_for
 from tests.ops.test_attention import exact, problem_of
+from tests.support.gpu import CAPABILITY
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.parametrize("kind", ["bf16", "fp8", "int8"])
@@ -24,8 +25,7 @@ LENGTHS = [77, 0, 1, 127, 128, 129, 256, 257, -3, 385, KEYS, 2**31 - 1]
 @pytest.fixture(autouse=True)
 def has_a_kernel(request, kind):
     if request.node.get_closest_marker("gpu"):
-        capability = torch.cuda.get_device_capability()
-        if (kind == "bf16" and capability != (9, 0)) or (kind == "fp8" and capability < (8, 9)):
+        if (kind == "bf16" and CAPABILITY != 90) or (kind == "fp8" and CAPABILITY < 89):
             pytest.skip("this GPU has no kernel of ours for it")
 
 

@@ -3,6 +3,8 @@
 `interpreted_gemm.py` runs `TestFaults` again without a GPU.
 """
 
+import itertools
+
 import pytest
 import torch
 
@@ -10,8 +12,10 @@ from surgery import formats
 from surgery.cuda import driver
 from surgery.errors import KernelError
 from surgery.ops import selftest
+from tests.support.gpu import CAPABILITY, needs_fp8
 
 pytest.importorskip("triton")
+KINDS = (selftest.CALIBRATED_NVFP4, selftest.UNCALIBRATED_FP8, ("nvfp4", False, False), ("fp8", False, True))
 
 
 @pytest.fixture
@@ -31,28 +35,44 @@ def hopper(monkeypatch):
     ],
 )
 def test_passes_and_leaves_the_random_state(dtype, activations, attention):
-    if activations == "fp8" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs FP8")
+    if activations == "fp8":
+        needs_fp8()
     state = torch.get_rng_state()
     with torch.device("meta"):
-        selftest.layers.__wrapped__(torch.device("cuda"), dtype, activations, "auto", True)
-        if attention != "bf16" or torch.cuda.get_device_capability() == (9, 0):
+        for kind in KINDS if dtype == torch.bfloat16 else KINDS[:1]:
+            selftest.layers.__wrapped__(torch.device("cuda"), dtype, activations, "auto", True, kind)
+        if attention != "bf16" or CAPABILITY == 90:
             for lengths in (False, True):
                 selftest.attention_kernel.__wrapped__(torch.device("cuda"), dtype, attention, 128, lengths)
     assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.parametrize(("activations", "attention"), [("nvfp4", "int8"), ("fp8", "fp8"), ("bf16", "bf16")])
-@pytest.mark.parametrize("spoil", [lambda y: y.roll(1, -1), lambda y: y * 1.1, lambda y: y * torch.nan])
-def test_every_check_notices_a_wrong_result(hopper, activations, attention, spoil):
+def test_every_check_notices_a_wrong_result(hopper, activations, attention):
     attentions = (
         selftest.attention_check(torch.bfloat16, attention, 128, lengths) for lengths in (False, True)
     )
-    for check in (*selftest.layer_checks(0, torch.bfloat16, activations, "cublas", True), *attentions):
-        faulty = check._replace(kernel=lambda *arguments, check=check: spoil(check.reference(*arguments)))
-        with pytest.raises(KernelError, match="differs from its reference") as caught:
-            selftest.verify(faulty, torch.device("cpu"))
-        assert check.name in str(caught.value) and check.remedy in str(caught.value)
+    layers = (
+        selftest.layer_checks(0, torch.bfloat16, activations, "cublas", True, kind) for kind in KINDS[:2]
+    )
+    for check in itertools.chain(*layers, attentions):
+        sound = check.reference(*check.arguments)
+        for spoiled in (sound.roll(1, -1), sound * 1.1, sound * torch.nan):
+            faulty = check._replace(reference=lambda *_, y=sound: y, kernel=lambda *_, y=spoiled: y)
+            with pytest.raises(KernelError, match="differs from its reference") as caught:
+                selftest.verify(faulty, torch.device("cpu"))
+            assert check.name in str(caught.value) and check.remedy in str(caught.value)
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100, 120])
+def test_every_block_of_the_gemm_wraps_its_ring_and_takes_several_tiles(capability):
+    from surgery.ops.gemm import hopper, triton
+
+    for tiling in triton.tilings(capability):
+        tiles = -(-selftest.TOKENS // tiling.block_m) * (selftest.COLUMNS // tiling.block_n)
+        assert tiles >= 3 * selftest.BLOCKS  # Blackwell has two accumulators
+        assert selftest.WIDTH // 2 // tiling.depth >= tiling.stages  # NVFP4 takes the fewest steps
+    assert max(kernel.defines["STAGES"] for kernel in hopper.variants()) < selftest.WIDTH // hopper.DEPTH
 
 
 @pytest.mark.parametrize(
@@ -100,6 +120,18 @@ class TestFaults:
         )
         with pytest.raises(KernelError, match=r'triton .* differs .* Use gemm="cublas"'):
             self.run(device, dtype, "bf16", "auto")
+
+    def test_a_fault_in_a_blocks_later_tiles(self, device, dtype, monkeypatch):
+        from surgery.ops.gemm import triton
+
+        def launch(tiling, product, call, launch=triton.Tiling.launch):
+            launch(tiling, product, call)
+            if call.most_blocks <= 2:
+                call.out.dense[:, 2 * tiling.block_m :] = 0
+
+        monkeypatch.setattr(triton.Tiling, "launch", launch)
+        with pytest.raises(KernelError, match=r"triton .* differs"):
+            self.run(device, dtype, "bf16", "triton")
 
     def test_a_library_that_refuses(self, device, dtype, monkeypatch):
         from surgery.ops.gemm import cublas

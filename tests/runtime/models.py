@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import surgery
+from tests.support.gpu import USUAL_MODE
 from tests.support.readback import DecodedLinear, read_back
 from tests.support.tiny import bare_pipeline
 
 WAN, FLUX = "wan_small_nvfp4", "flux_nvfp4_swizzled"  # the smallest of each family
 # A forced back end spares the GPU tests from compiling and timing every tiling.
-ON_GPU = dict(device="cuda", dtype=torch.bfloat16, activations="fp8", gemm="cublas")
+ON_GPU = dict(device="cuda", dtype=torch.bfloat16, activations=USUAL_MODE, gemm="cublas")
 
 
 def load(folder, subfolder=None, **options):

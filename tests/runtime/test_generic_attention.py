@@ -11,6 +11,7 @@ from surgery.runtime import generic_attention
 from tests.checkpoint.editing import WEIGHTS
 from tests.runtime.models import ON_GPU, assert_same, cosine, error, load
 from tests.support.generic import GENERIC, inputs, outputs, stock_twin
+from tests.support.gpu import needs_hopper
 from tests.support.readback import round_fp8
 
 OURS, WITH_LENGTHS = "int8 attention, reference kernel", "int8 attention, reference kernel with key lengths"
@@ -29,11 +30,6 @@ CALLS = {
 def last_calls(model):
     lines = [line.partition("last call: ")[2] for line in surgery.explain(model).splitlines()]
     return {call for line in lines if line for call in line.split("; ")}
-
-
-def needs_hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
 
 
 @pytest.mark.parametrize("name", GENERIC)

@@ -30,6 +30,7 @@ from tests.runtime.models import (
     stock_twin,
 )
 from tests.support import generic
+from tests.support.gpu import USUAL_MODE
 from tests.support.recorded_graphs import recorded_graphs
 
 
@@ -358,7 +359,7 @@ def test_a_changed_attribute_is_noticed(export, options, change):
 def test_options_that_take_turns_keep_their_graphs(export, options):
     pair, rounds = Pair(export(WAN), options), []
     for _ in range(2):
-        for activations, fuse in (("bf16", True), ("fp8", True), ("fp8", False)):
+        for activations, fuse in (("nvfp4", True), (USUAL_MODE, True), (USUAL_MODE, False)):
             for model in (pair.graphed, pair.plain):
                 surgery.configure(model, activations=activations, fuse=fuse)
             pair.check()

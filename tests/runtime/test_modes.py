@@ -13,8 +13,8 @@ from surgery.checkpoint.convert import convert
 from surgery.runtime import attention_override
 from surgery.runtime.linear import MergedSlice, PackedLinear
 from tests.runtime.models import FLUX, ON_GPU, WAN, cosine, error, inputs_of, load, run, stock_twin
+from tests.support.gpu import ATTENTIONS, HAS_FP8, MODES, needs_hopper
 
-MODES = ["nvfp4", "fp8", "bf16"]
 # Against FP32 in the same mode. Rounding to 16 bits flips codes, the more so the coarser they are.
 AGREEMENT = {"nvfp4": 0.99, "fp8": 0.998, "bf16": 0.9995}
 
@@ -53,7 +53,7 @@ def test_every_pair_of_modes_with_large_activations(default_weights, device, dty
         arguments["hidden_states"] *= 30
         arguments["encoder_hidden_states"] *= 10
     for activations in MODES:
-        for attention in ("bf16", "fp8", "int8"):
+        for attention in ATTENTIONS:
             for each in (exact, model):
                 surgery.configure(each, activations=activations, attention=attention)
             assert cosine(run(model, inputs), run(exact, reference)) >= 0.995, (activations, attention)
@@ -132,8 +132,7 @@ def test_intercepting_pytorchs_attention_counts_as_choosing_a_back_end():
 
 @pytest.mark.gpu
 def test_our_16_bit_attention_steps_aside_for_a_chosen_back_end(folder, monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
+    needs_hopper()
     model = load(folder, **ON_GPU, stock_attention=False)
     inputs = inputs_of(folder, device="cuda", dtype=torch.bfloat16)
     ours = [run(model, inputs) for _ in range(3)][-1]  # recorded by now
@@ -178,7 +177,8 @@ def test_a_failed_self_test_stops_the_load(export, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tensor", ["bias", "weight_scale_bits", "codes", "expanded"])
 def test_a_half_moved_layer_is_refused_before_any_launch(export, tensor):
-    model = load(export(WAN), **ON_GPU | dict(gemm="fixed", weights="expanded"))
+    weights = "expanded" if HAS_FP8 or tensor == "expanded" else "packed"
+    model = load(export(WAN), **ON_GPU | dict(gemm="fixed", weights=weights))
     inputs = inputs_of(export(WAN), device="cuda", dtype=torch.bfloat16)
     expected = [run(model, inputs) for _ in range(4)][-1]
     parameter = model.blocks[1].attn1.to_qkv.get_parameter(tensor)

@@ -8,6 +8,7 @@ from scripts.benchmark.family import Family
 from scripts.benchmark.results import Results
 from scripts.benchmark.runner import step
 from scripts.benchmark.settings import Settings
+from tests.support.gpu import ATTENTIONS
 
 
 @pytest.mark.gpu
@@ -18,7 +19,7 @@ def test_a_step_repeats_bit_for_bit(case, tmp_path):
     family.prepare()
     inputs = family.ours.inputs(case)
     with torch.no_grad():
-        for attention in ("bf16", "int8", "fp8"):
+        for attention in ATTENTIONS:
             model = family.ours.using({"attention": attention, "attention_min_tokens": 0, "gemm": "fixed"})
             first = step(model, inputs)  # the later ones are replayed
             assert first.isfinite().all()

@@ -16,6 +16,7 @@ from surgery.runtime.adopt import BoundBlock, binding_of
 from surgery.runtime.fused import FusedBinding
 from surgery.torch_private import outside_dispatch_modes
 from tests.runtime.models import FLUX, WAN, error, inputs_of, load, lora_for, pipeline, run, stock_twin
+from tests.support.gpu import USUAL_MODE
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +26,7 @@ def on_the_cpu_too(monkeypatch):
 
 class Subject:
     def __init__(self, folder, device, **options):
-        options = dict(device=device, dtype=torch.bfloat16, activations="fp8", gemm="fixed") | options
+        options = dict(device=device, dtype=torch.bfloat16, activations=USUAL_MODE, gemm="fixed") | options
         self.model, self.inputs = (
             load(folder, **options),
             inputs_of(folder, device=device, dtype=options["dtype"]),
@@ -91,7 +92,7 @@ def test_follows_every_change_to_the_model(folder, device, monkeypatch):
         lambda: norm.weight.data.mul_(2),
         lambda: setattr(norm.weight, "data", norm.weight * 2),
         lambda: setattr(norm, "eps", 1.0),
-        lambda: surgery.configure(model, activations="bf16"),
+        lambda: surgery.configure(model, activations="nvfp4"),
         lambda: monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: 2 * attend(*a, **k)),
         lambda: norm.register_forward_hook(lambda module, args, out: 0 * out),
     ]

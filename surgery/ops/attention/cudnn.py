@@ -32,7 +32,9 @@ _captured: set[Any] = set()
 @functools.cache
 def _frontend() -> ModuleType:
     if torch.version.cuda:  # where the system has another runtime too, it would take the oldest
-        os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", f"libcudart.so.{torch.version.cuda.split('.')[0]}")
+        os.environ.setdefault(
+            "CUDNN_FRONTEND_CUDART_LIB_NAME", f"libcudart.so.{torch.version.cuda.split('.')[0]}"
+        )
     try:
         import cudnn
     except (ImportError, OSError) as error:

@@ -6,8 +6,9 @@
 loop needs no masks. K loses its mean, which softmax ignores, and becomes INT8; keys of a group with
 equal `key % 8 // 2` share a scale. V becomes E4M3 with a scale per channel, transposed in tiles.
 `attend` quantizes 128 queries to INT8, one scale each, and runs the online softmax in FP32.
-P is scaled by 256 for its cast to E4M3. Each tile's P @ V starts from zero and is added in FP32,
-since FP8 tensor cores keep few bits of a running sum.
+For its cast to E4M3, P is scaled so that the tile's own largest is 256: beside a key that takes most of
+the weight, the others would otherwise vanish. The sums follow that level up and down. Each tile's
+P @ V starts from zero and is added in FP32, since FP8 tensor cores keep few bits of a running sum.
 
 STATIC: Q and K are E4M3 already, and `scales` holds Q's, K's and V's. Where the GPU has no E4M3,
 `v_out` is 16-bit, and so is P.
@@ -24,6 +25,7 @@ GROUP = tl.constexpr(128)
 QUERIES = tl.constexpr(128)
 KEYS = tl.constexpr(64)
 SPLITS = tl.constexpr(16)
+OCTAVES = tl.constexpr(40.0)  # how far the level may lie under the largest score so far
 SMALLEST_RANGE = tl.constexpr(1e-12)
 
 
@@ -121,7 +123,7 @@ def _accumulate(
     UNIT_SCALES: tl.constexpr,
     LAST: tl.constexpr,
 ):
-    acc, peak, total = state
+    acc, peak, level, total = state
     within, channels = tl.arange(0, KEYS), tl.arange(0, D)
     tile = tl.load(k + start * D + within[None, :] * D + channels[:, None])
     scores = dot(q, tile, None, UNIT_SCALES).to(tl.float32)
@@ -129,13 +131,14 @@ def _accumulate(
         scores *= tl.load(k_steps + start + within)[None, :]
     if LAST:
         scores = tl.where((start + within < keys)[None, :], scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    decay = tl.exp2((peak - new_peak) * q_step)
-    p = tl.exp2((scores - new_peak[:, None]) * q_step[:, None] + 8.0)
+    largest = tl.max(scores, 1)
+    new_level = tl.maximum(largest, peak - OCTAVES / q_step)
+    decay = tl.exp2((level - new_level) * q_step)
+    p = tl.exp2((scores - new_level[:, None]) * q_step[:, None] + 8.0)
     values = tl.load(v + start * D + channels[None, :] * KEYS + within[:, None])
     # Written as a sum, this would be folded back into the dot's accumulator.
     acc = tl.fma(acc, decay[:, None], dot(p.to(values.dtype), values, None, UNIT_SCALES))
-    return acc, new_peak, total * decay + tl.sum(p, 1)
+    return acc, tl.maximum(peak, largest), new_level, total * decay + tl.sum(p, 1)
 
 
 @triton.jit
@@ -157,12 +160,12 @@ def attend(
     first = _plane() * tl.cdiv(keys, GROUP) * GROUP
     k, v, k_steps = k + first * D, v + first * D, k_steps + first
     zeros = tl.zeros((QUERIES,), tl.float32)
-    state = (tl.zeros((QUERIES, D), tl.float32), zeros - float("inf"), zeros)
+    state = (tl.zeros((QUERIES, D), tl.float32), zeros - float("inf"), zeros - float("inf"), zeros)
     keys = _length(lengths, keys, LENGTHS)
     last = (keys - 1) // KEYS * KEYS
     for start in range(0, last, KEYS):
         state = _accumulate(state, codes, q_step, k, v, k_steps, start, keys, D, UNIT_SCALES, False)
-    acc, _, total = _accumulate(state, codes, q_step, k, v, k_steps, last, keys, D, UNIT_SCALES, True)
+    acc, _, _, total = _accumulate(state, codes, q_step, k, v, k_steps, last, keys, D, UNIT_SCALES, True)
 
     acc /= total[:, None]
     if v.dtype.element_ty.is_fp8():
