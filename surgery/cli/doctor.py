@@ -29,8 +29,8 @@ def run(arch: Sequence[str] = ()) -> int:
     """Prints the report and returns the exit status. With `arch`, only compiles, for those targets."""
     capabilities = list(dict.fromkeys(map(targets.capability_of, arch)))
     _environment()
-    if sys.platform != "linux":
-        print(f'\n{GPU_SYSTEMS} Here, `check`, `convert` and device="cpu" are all that can work.')
+    if sys.platform == "win32":
+        print(f"\nWindows itself is not supported. {GPU_SYSTEMS}")
         return 1
     if capabilities:
         sound = [_compiles(capability) for capability in capabilities]
@@ -61,7 +61,7 @@ def _environment() -> None:
         except importlib.metadata.PackageNotFoundError:
             _row(package, "not installed")
     _row("CUDA of torch", torch.version.cuda or "none")
-    if torch.cuda.is_available() and sys.platform == "linux":
+    if torch.cuda.is_available():
         version = driver.api().cuDriverGetVersion()[1]
         _row("CUDA of the driver", f"{version // 1000}.{version % 1000 // 10}")
         _row("GPUs", ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))))

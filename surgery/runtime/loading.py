@@ -26,6 +26,7 @@ from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.options import HUB_OPTIONS, NAMES, Options, also_takes, keywords, refuse_unknown
 from surgery.runtime import quantizer
 from surgery.runtime.configure import check_options
+from surgery.runtime.memory import advises_offloading
 
 Source = str | os.PathLike[str]
 
@@ -39,6 +40,7 @@ _PIPELINE_ARGUMENTS = (
 )
 
 
+@advises_offloading
 @also_takes(*NAMES, *HUB_OPTIONS, *_SOURCE_ARGUMENTS)
 def load_transformer(
     source: Source,
@@ -78,6 +80,7 @@ def load_transformer(
     return _from_converted(path, found, reading, lambda folder: _load(folder, target, dtype, chosen))
 
 
+@advises_offloading
 def load_pipeline(
     source: Source,
     *,

@@ -11,7 +11,7 @@ from surgery.ops.attention import attention
 from surgery.ops.records import DENSE
 from tests.ops.compare import assert_equal, error, moved, normal, poison, store_for
 from tests.ops.test_attention import exact, problem_of
-from tests.support.gpu import CAPABILITY
+from tests.support.gpu import CAPABILITY, HAS_FP8
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.parametrize("kind", ["bf16", "fp8", "int8"])
@@ -24,9 +24,9 @@ LENGTHS = [77, 0, 1, 127, 128, 129, 256, 257, -3, 385, KEYS, 2**31 - 1]
 
 @pytest.fixture(autouse=True)
 def has_a_kernel(request, kind):
-    if request.node.get_closest_marker("gpu"):
-        if (kind == "bf16" and CAPABILITY != 90) or (kind == "fp8" and CAPABILITY < 89):
-            pytest.skip("this GPU has no kernel of ours for it")
+    lacking = (kind == "bf16" and CAPABILITY != 90) or (kind == "fp8" and not HAS_FP8)
+    if request.node.get_closest_marker("gpu") and lacking:
+        pytest.skip("this GPU has no kernel of ours for it")
 
 
 def case(batch, queries, heads=1, dtype=torch.bfloat16):

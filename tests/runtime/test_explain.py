@@ -40,7 +40,7 @@ def test_flux_counts(tmp_path):
     ("name", "expected"),
     [
         ("wan_small_awq", "after its own quantize kernel"),
-        ("wan_small_mixed", "attn2.to_kv [W8A8 GEMM]"),
+        ("wan_small_mixed", "attn2.to_kv [W8A8 GEMM, static scale]"),
         ("flux_nvfp4_svdquant", "+ low rank"),
         ("flux_schnell", "outside the blocks:\n  proj_out: W4A8 GEMM"),
         ("wan_small_fp8attn", "the block is ignored"),

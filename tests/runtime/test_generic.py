@@ -16,9 +16,9 @@ from tests.checkpoint.editing import WEIGHTS, assert_same_tensors, load_tensors
 from tests.runtime import models
 from tests.runtime.models import FLUX, ON_GPU, WAN, assert_same, cosine, error, load
 from tests.support.generic import GENERIC, MODELS, export_as_fp8, inputs, outputs, stock_twin
+from tests.support.gpu import MODES, USUAL_MODE
 from tests.support.readback import DecodedLinear, tensors_below
 
-MODES = ["nvfp4", "fp8", "bf16"]
 AGREEMENT = {"nvfp4": 0.99, "fp8": 0.998, "bf16": 0.9995}  # those of the fused families, in test_modes.py
 every_class = pytest.mark.parametrize("name", GENERIC)
 
@@ -94,7 +94,7 @@ def test_from_pretrained_saving_and_copies(export, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["wan_vace", WAN, FLUX])
-def test_a_weight_scale_for_each_row_runs_exactly(export, device, name, tmp_path):
+def test_a_weight_scale_for_each_row(export, device, name, tmp_path):
     """In the fused families `to_k` has one scale, and is merged with linears that have many."""
     generic = name in GENERIC
     twin = stock_twin(export(name)) if generic else models.stock_twin(export(name))
@@ -102,7 +102,7 @@ def test_a_weight_scale_for_each_row_runs_exactly(export, device, name, tmp_path
     row_scales = [path for path in layers if generic or not path.endswith("to_k")]
     folder = export_as_fp8(twin, tmp_path / "rows", layers, row_scales)
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    model = load(folder, device=device, dtype=dtype, activations="nvfp4", gemm="cublas")
+    model = load(folder, device=device, dtype=dtype, activations="bf16", gemm="cublas")
 
     def step(each, **where):
         return outputs(each, inputs(name, **where) if generic else models.inputs_of(export(name), **where))
@@ -117,8 +117,9 @@ def test_a_weight_scale_for_each_row_runs_exactly(export, device, name, tmp_path
         ours, theirs = model.get_submodule(path), twin.get_submodule(path)
         if "norm" not in path:  # AdaLN's biases have moved into tables
             assert_same(ours(rows_for(ours)), theirs(rows_for(ours)))
-    report = surgery.explain(model)
-    assert "in FP32: it has a weight scale for each row" in report and "W8A" not in report
+    assert "in FP32" not in surgery.explain(model).partition("\n")[2]
+    surgery.configure(model, activations=USUAL_MODE, gemm="fixed")
+    assert cosine(step(model, device=device, dtype=dtype), step(twin)) >= AGREEMENT["fp8"]
 
 
 def test_a_layer_that_the_class_keeps_in_fp32_runs_exactly(export, device, tmp_path):
