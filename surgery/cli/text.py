@@ -79,15 +79,24 @@ def _totals(summary: Summary) -> list[str]:
     fused, shared = (sum(len(site.fused) > least for site in plan.sites) for least in (0, 1))
     formats = ", ".join(f"{count} {name}" for name, count in linears.items()) or "none packed"
     sizes = ", ".join(f"{SIZE_NAMES[kind]} {_bytes(size)}" for kind, size in summary.sizes.items())
+    kinds = Counter({part.name: _input(layer) for layer in plan.layers for part in layer.segments}.values())
+    inputs = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
     attention = f"static E4M3 scales for {_count(len(plan.attention), 'module')}" if plan.attention else ""
     sites = f"{fused} of {len(plan.sites)} fused with quantization; {shared} shared"
     return [
         f"  size       {_bytes(sum(summary.sizes.values()))}: {sizes}",
         f"  blocks     {len(packed)} quantized, {len(blocks - packed)} unquantized",
         f"  linears    {formats}; {_count(merged, 'merged group')}",
+        f"  inputs     {inputs or 'none quantized'}",
         f"  sites      {sites if plan.family else 'none without a recipe'}",
         f"  attention  {attention or 'no static scales'}",
     ]
+
+
+def _input(layer: Layer) -> str:
+    if not layer.quantize_input:
+        return "unquantized"
+    return "with a static scale" if layer.calibrated else "with run-time scales"
 
 
 def _spans(blocks: list[str]) -> str:
@@ -162,7 +171,7 @@ def _tables(plan: Plan | None) -> list[str]:
 
 def _layer_row(layer: Layer, block: str) -> str:
     shape = f"{layer.out_features} x {layer.in_features}"
-    note = f", unquantized input: {layer.reason}" if layer.reason else ""
+    note = f", unquantized input: {layer.reason}" if layer.reason else f" {_input(layer)}"
     return f"    {layer.name.removeprefix(f'{block}.'):<46} {shape:<15} {layer.format.upper()}{note}"
 
 
@@ -174,7 +183,8 @@ def _site_row(site: Site, layers: dict[str, Layer]) -> str:
     if site.fused:
         names = " + ".join(name.removeprefix(f"{site.block}.") for name in site.fused)
         state = "shared by" if len(site.fused) > 1 else "fused for"
-        outcome.append(f"{layers[site.fused[0]].format.upper()}, {state} {names}")
+        first = layers[site.fused[0]]
+        outcome.append(f"{first.format.upper()}, {state} {names} {_input(first)}")
     if site.reason:
         outcome.append(f"{'but' if site.fused else 'not fused:'} {site.reason}")
     return f"    {site.role:<19}{' + '.join(steps):<28}{'; '.join(outcome)}"

@@ -85,9 +85,10 @@ def test_inspect_says_the_level(export, editable):
         "fused",
     ]
     assert "level      generic" in text.inspected(generic) and "level      fused" in text.inspected(fused)
-    row = "ff.linear_out 128 x 336 NVFP4, unquantized input: no calibrated input_scale"
+    row = "ff.linear_out 128 x 336 NVFP4 with run-time scales"
     assert row in " ".join(text.inspected(generic).split())
-    assert "ff.linear_out: no calibrated input_scale" in text.converted(generic)
+    assert "with a static scale, 1 with run-time scales" in text.converted(generic)
+    assert "NVFP4, fused for attn1.to_qkv with a static scale" in text.inspected(fused)
 
 
 def test_a_single_file_needs_its_config(export, converted, tmp_path):

@@ -104,14 +104,17 @@ def test_nvidias_ignore_list_leaves_34_of_40_blocks_fused(editable, converted):
     assert len(json.dumps(load_config(out)["quantization_config"])) < 10_000
 
 
-def test_a_missing_input_scale_leaves_one_layer_unfused(editable, converted):
+def test_a_missing_input_scale_is_computed_at_run_time(editable, converted):
     source, name = editable(), "blocks.1.ffn.net.2"
     with edit_tensors(source) as tensors:
         del tensors[f"{name}.input_scale"]
     assert only(source, "warning").tensor == f"{name}.input_scale"
     out = converted(source)
-    assert not layers(out)[name].calibrated and not layers(out)[name].quantize_input
-    assert site(out, "blocks.1", "ffn_hidden").reason == "no calibrated input_scale"
+    assert not layers(out)[name].calibrated and layers(out)[name].quantize_input
+    assert (site(out, "blocks.1", "ffn_hidden").fused, site(out, "blocks.1", "ffn_hidden").scale) == (
+        (name,),
+        None,
+    )
     assert site(out, "blocks.1", "ffn_in").fused and check(out).ok
 
 

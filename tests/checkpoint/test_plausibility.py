@@ -221,7 +221,7 @@ def test_a_config_value_that_shapes_no_tensor(editable, converted, name, change)
 
 @pytest.mark.parametrize(
     ("leaf", "kind"),
-    [("weight_packed", "compressed-tensors"), ("_weight_qdata", "torchao"), ("qweight", "GPTQ")],
+    [("weight_shape", "integer compressed-tensors"), ("W_q", "HQQ"), ("qweight", "GPTQ")],
 )
 def test_another_tools_export_is_named(editable, leaf, kind):
     with edit_tensors(source := editable()) as tensors:
@@ -235,7 +235,6 @@ def test_intact_files_are_not_blamed_on_the_download(export, tmp_path):
     for words, content in {
         "a GGUF file": None,
         "a LoRA adapter": {f"{UP}.lora_{part}.weight": torch.ones(4, 4) for part in "AB"},
-        "a plain cast": {f"{UP}.weight": torch.ones(4, 4).to(torch.float8_e4m3fn)},
         "another model": tensors | {"vace_patch_embedding.bias": torch.ones(128)},
     }.items():
         finding = only(save(tmp_path, content) if content else gguf, "fault", nibbles="low")

@@ -199,7 +199,7 @@ def test_comfyui_files_mix_formats(tmp_path, converted):
     meant[f"{down}.weight"] = codes.float() / 512
     out = converted(save(tmp_path, stored))
     assert_means(out, wan_to_diffusers(meant))
-    assert [layer.reason for layer in load_plan(out).layers] == ["ignored", "no calibrated input_scale"]
+    assert [layer.quantize_input for layer in load_plan(out).layers] == [False, True]
     stored[f"{down}.comfy_quant"] = mark(format="mxfp8")
     assert "mxfp8" in only(save(tmp_path, stored), "fault").cause
 

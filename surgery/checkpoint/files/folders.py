@@ -86,7 +86,11 @@ def _open_transformer(name: str, path: Path, config: Path | None) -> Transformer
         elif path.is_dir() and any(os.path.lexists(path / part / CONFIG) for part in TRANSFORMERS):
             remedy = "Restore it, or name the transformer's own folder."
             raise fault(path / INDEX, None, "The file is missing.", remedy)
-    return Transformer(name, path, read_json(config) if config else None, config)
+    settings = read_json(config) if config else None
+    # A quantizing exporter names its weights as diffusers does, so there they have gone missing.
+    if path.is_dir() and not name and "quantization_config" not in (settings or {}):
+        path = tensors.lone_file(path) or path
+    return Transformer(name, path, settings, config)
 
 
 def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findings) -> None:

@@ -22,7 +22,7 @@ from surgery.checkpoint.files.components import convertible_components, listed_c
 from surgery.checkpoint.files.folders import CONFIG, INDEX
 from surgery.checkpoint.files.notices import is_notice
 from surgery.checkpoint.files.patience import LISTING_REQUESTS, Answer, default_timeout, in_time
-from surgery.checkpoint.files.tensors import PICKLES
+from surgery.checkpoint.files.tensors import PICKLES, WEIGHTS_STEM
 from surgery.checkpoint.findings import printable
 from surgery.errors import CheckpointError
 from surgery.resources import user_path
@@ -208,7 +208,7 @@ def _choose(
     if target not in repo.files:
         files = _component_files(repo, target)
         weights = [name for name in files if name.suffix == ".safetensors"]
-        if any(name.name.startswith("diffusion_pytorch_model") for name in weights):
+        if weights and any(name.name.startswith(WEIGHTS_STEM) for name in files):
             return target, files
         if len(weights) != 1:
             below = [str(name) for name in repo.files if name.suffix == ".safetensors"]
@@ -218,15 +218,20 @@ def _choose(
                 + (
                     f"Name a folder or file, as in {repo.id}/NAME. It has {choices}."
                     if below
-                    else "It has no safetensors file."
+                    else "It has no safetensors file." + _about_gguf(repo.files)
                 )
             )
         target = weights[0]
     if target.suffix != ".safetensors":
         raise CheckpointError(
             f"{str(repo.id / target)!r} is not a safetensors file, and no other kind is read."
+            + _about_gguf([target])
         )
     return target, [target, *(name for name in repo.children(target.parent) if name.name == CONFIG)]
+
+
+def _about_gguf(names: list[PurePosixPath]) -> str:
+    return " GGUF files are not supported." * any(name.suffix == ".gguf" for name in names)
 
 
 def _read_index(repo: _Repo, index: PurePosixPath) -> dict[str, Any]:

@@ -25,7 +25,8 @@ ITEM_BYTES = {
 }
 FLOATS = ("BF16", "F16", "F32", "F64")
 CHUNK_BYTES = 2 << 20  # stays in the processor's cache from the read to the write
-WEIGHTS = "diffusion_pytorch_model.safetensors"
+WEIGHTS_STEM = "diffusion_pytorch_model"
+WEIGHTS = f"{WEIGHTS_STEM}.safetensors"
 SHARD_INDEX = f"{WEIGHTS}.index.json"
 PICKLES = (".bin", ".ckpt", ".pkl", ".pickle", ".pt", ".pth")
 NO_PICKLES = "Pickle files can run code and are never opened; use the safetensors version."
@@ -219,6 +220,12 @@ def read_indexed(index: Path) -> Weights:
     return weights
 
 
+def lone_file(folder: Path) -> Path | None:
+    """A folder's only safetensors file, unless the folder has weights under diffusers' file names."""
+    files = list(folder.glob("*.safetensors"))
+    return files[0] if len(files) == 1 and not any(folder.glob(f"{WEIGHTS_STEM}*")) else None
+
+
 def read_folder(folder: Path) -> Weights:
     """The weights of a transformer folder."""
     if os.path.lexists(folder / SHARD_INDEX):
@@ -227,15 +234,14 @@ def read_folder(folder: Path) -> Weights:
         return read_files([folder / WEIGHTS])
     names = sorted(path.name for path in folder.iterdir())
     files = [name for name in names if name.endswith(".safetensors")]
-    if any(name.startswith("diffusion_pytorch_model-0") for name in files):
+    if any(name.startswith(f"{WEIGHTS_STEM}-0") for name in files):
         raise fault(
             folder / SHARD_INDEX, None, "The folder has shards, but their index is missing.", DOWNLOAD_AGAIN
         )
     if not files and (pickles := [name for name in names if name.endswith(PICKLES)]):
         raise fault(folder / pickles[0], None, "The weights are in a pickle file.", NO_PICKLES)
     if not files and (others := [name for name in names if name.endswith((".gguf", ".onnx", ".engine"))]):
-        raise fault(
-            folder / others[0], None, "The weights are in a format that is not read.", GIVE_SAFETENSORS
-        )
+        cause = f"The weights are in the {Path(others[0]).suffix[1:].upper()} format, which is not read."
+        raise fault(folder / others[0], None, cause, GIVE_SAFETENSORS)
     remedy = f"To open a single file, name it: the folder has {brief(files)}." if files else DOWNLOAD_AGAIN
     raise fault(folder / WEIGHTS, None, "The file is missing.", remedy)

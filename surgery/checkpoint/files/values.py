@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from surgery.checkpoint.files.recoding import Recoded, as_stored
 from surgery.checkpoint.files.tensors import ITEM_BYTES, Stored
 from surgery.checkpoint.files.zeros import ZeroRuns
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, fault
@@ -12,6 +13,7 @@ E4M3_NAN = 0x7F
 # The smallest bit pattern, sign aside, that is not a finite number.
 _FIRST_NON_FINITE = {
     "F8_E4M3": E4M3_NAN,
+    "F8_E5M2": 0x7C,
     "F16": 0x7C00,
     "BF16": 0x7F80,
     "F32": 0x7F80 << 16,
@@ -35,13 +37,14 @@ def require_finite(tensor: Stored, position: int, data: np.ndarray, dtype: str) 
 def finite_chunks(
     tensor: Stored, rows: tuple[range, ...], zeros: ZeroRuns | None = None
 ) -> Iterator[np.ndarray]:
+    stored = as_stored(tensor)
     for part in rows:
-        for position, data in tensor.chunks(part):
-            if tensor.dtype in _FIRST_NON_FINITE:
-                require_finite(tensor, position, data, tensor.dtype)
+        for position, data in stored.chunks(part):
+            if stored.dtype in _FIRST_NON_FINITE:
+                require_finite(stored, position, data, stored.dtype)
             if zeros is not None:
-                zeros.see(tensor, position, data)
-            yield data
+                zeros.see(stored, position, data)
+            yield tensor.recode(position, data) if isinstance(tensor, Recoded) else data
 
 
 def usable_scales(values: np.ndarray | np.float32) -> np.ndarray:

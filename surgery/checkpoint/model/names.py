@@ -1,6 +1,7 @@
 """Names inside and outside the blocks, as recipes and `quantization_config` spell them."""
 
 import itertools
+import re
 from collections.abc import Container
 
 ROOT = "/"  # starts a name that a block gives from the transformer's root, such as a shared table's
@@ -20,3 +21,8 @@ def full_name(block: str, name: str) -> str:
 def relative_name(block: str, name: str) -> str:
     """The inverse of `full_name`."""
     return name.removeprefix(f"{block}.") if name.startswith(f"{block}.") else ROOT + name
+
+
+def role_of(name: str) -> str:
+    """A layer's name without the number of its block."""
+    return re.sub(r"\.[0-9]+\.", ".", name, count=1)

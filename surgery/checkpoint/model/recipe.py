@@ -115,6 +115,14 @@ class LayoutRule:
     evidence: str
 
 
+@dataclass(frozen=True)
+class ConfigRule:
+    """The `config.json` that the authors' own code writes."""
+
+    model_class: str
+    keys: dict[str, str]  # diffusers' key for each of theirs that has one
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Scope):
     """Recipes compare equal if the runtime can serve them alike."""
@@ -137,6 +145,7 @@ class Recipe(Scope):
     stray: tuple[str, ...] = field(default=(), compare=False)
     original_endings: dict[str, str] = field(default_factory=dict, compare=False)  # second spellings
     original_layout: LayoutRule | None = field(default=None, compare=False)
+    original_config: ConfigRule | None = field(default=None, compare=False)
 
     def for_class(self, model_class: object) -> "Recipe | None":
         return next((r for r in (self, *self.variants.values()) if r.model_class == model_class), None)

@@ -3,9 +3,10 @@
 from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.findings import Findings
 from surgery.checkpoint.model.recipe import recipe_for_class
-from surgery.checkpoint.source.declared import ALGORITHMS, WEIGHTS_ONLY
+from surgery.checkpoint.source.declared import ALGORITHMS
 from surgery.checkpoint.source.ignore import Names
 from surgery.checkpoint.source.linears import RECALIBRATE
+from surgery.checkpoint.source.spelling import module_of
 from surgery.checkpoint.source.transformer import Source
 
 
@@ -27,7 +28,6 @@ def apply_ignore_list(source: Source, findings: Findings) -> None:
         cause = f"The ignore pattern {brief(pattern)} matches no layer."
         remedy = "Patterns match whole names; end one with * for a prefix."
         findings.add("warning", patterns[pattern], None, cause, remedy)
-    source.ignored |= {name for name, linear in source.packed.items() if linear.full_precision}
 
 
 def compare_declared(source: Source, findings: Findings) -> None:
@@ -40,23 +40,17 @@ def compare_declared(source: Source, findings: Findings) -> None:
                 remedy = "It runs as it is, on unquantized input; add it to `ignore` if that is meant."
                 findings.add("warning", weight.tensor.file, weight.tensor.name, cause, remedy)
             continue
-        file, module = linear.codes.tensor.file, linear.codes.tensor.name.removesuffix(".weight")
+        codes = linear.codes.tensor
+        file, module = codes.file, module_of(codes.name)
         algorithm = declared.algorithm_of(name) if declared else None
         if ignored and not linear.full_precision:
             remedy = "It runs with its packed weights on unquantized input; take it off `ignore` to fuse it."
-            findings.add(
-                "warning", file, f"{module}.weight", "The layer is ignored, yet it is packed.", remedy
-            )
-        elif not ignored and linear.input_scale is None and algorithm != WEIGHTS_ONLY:
-            remedy = "The layer runs unfused on unquantized input; calibrate the model to fuse it."
-            findings.add("warning", file, f"{module}.input_scale", "The input scale is missing.", remedy)
+            findings.add("warning", file, codes.name, "The layer is ignored, yet it is packed.", remedy)
         if algorithm is None:
             continue
         if ALGORITHMS[algorithm] != linear.format:
             cause = f"The config says {algorithm}, but the tensors are {linear.format.upper()}."
-            findings.add(
-                "warning", file, f"{module}.weight", cause, "The tensors decide; correct the config."
-            )
+            findings.add("warning", file, codes.name, cause, "The tensors decide; correct the config.")
         # These algorithms rewrite the weight, which is wrong without the tensors that undo that.
         elif algorithm in ("NVFP4_AWQ", "NVFP4_SVD") and linear.smoothing is None:
             cause = f"The tensor is missing, and {algorithm} needs it."

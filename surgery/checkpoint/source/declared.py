@@ -12,7 +12,7 @@ from surgery.checkpoint.findings import UnsoundCheckpoint, fault
 
 WEIGHTS_ONLY = "W4A16_NVFP4"  # also what ModelOpt calls a quantized embedding
 ALGORITHMS = {**dict.fromkeys(("NVFP4", "NVFP4_AWQ", "NVFP4_SVD", WEIGHTS_ONLY), "nvfp4"), "FP8": "fp8"}
-SUPPORTED = f"Use a ModelOpt export in one of {', '.join(ALGORITHMS)}, or a mix of them."
+SUPPORTED = f"Use an NVFP4, FP8 or unquantized file. ModelOpt's {', '.join(ALGORITHMS)} are read."
 
 
 @dataclass(frozen=True)

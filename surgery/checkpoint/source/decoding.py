@@ -5,23 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from surgery.checkpoint.descriptors import Segment
+from surgery.checkpoint.files.recoding import E4M3, values_of
 from surgery.checkpoint.findings import fault
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.source.linears import RECALIBRATE
 from surgery.checkpoint.source.transformer import Source
 
 _BAND_ROWS = 4 * tiles.TILE_ROWS
-
-
-def _values_of(exponent_bits: int, mantissa_bits: int) -> np.ndarray:
-    """What each code of a small floating format stands for. NaN codes are refused before they get here."""
-    exponent, mantissa = np.divmod(np.arange(1 << (exponent_bits + mantissa_bits)), 1 << mantissa_bits)
-    bias = (1 << (exponent_bits - 1)) - 1
-    sizes = ((exponent > 0) + mantissa / (1 << mantissa_bits)) * 2.0 ** (np.maximum(exponent, 1) - bias)
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
-
-
-_E2M1, E4M3 = _values_of(2, 1), _values_of(4, 3)
+_E2M1 = values_of(2, 1)
 
 
 def decoded_bands(source: Source, module: str) -> Iterator[np.ndarray]:

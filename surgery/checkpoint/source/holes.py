@@ -1,6 +1,6 @@
 """Reports the zeros in a source that no exporter would have written."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -18,14 +18,21 @@ _BLOCK_BYTES = tiles.BLOCK // 2
 _HALFWAY = np.array([any(code & 7 not in (0, 7) for code in divmod(byte, 16)) for byte in range(256)])
 
 
-def report_holes(weights: Weights, runs: ZeroRuns, orders: dict[Matrix, str], findings: Findings) -> None:
+def report_holes(
+    weights: Weights, runs: ZeroRuns, orders: dict[Matrix, str], scaled: Container[str], findings: Findings
+) -> None:
+    """`scaled` names the codes that have a scale, which shows that they were not all zero."""
     matrices = {matrix.codes.name: matrix for matrix in orders}
     for file in weights.files:
         tensors = [tensor for tensor in weights.tensors.values() if tensor.file == file]
         size = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
         for stretch in runs.stretches(file, tensors):
             others = [tensor for tensor in stretch.tensors if tensor.name not in matrices]
-            lost = [t for t in stretch.tensors if _lost_codes(stretch, t, matrices.get(t.name), orders)]
+            lost = [
+                t
+                for t in stretch.tensors
+                if t.name in scaled and _lost_codes(stretch, t, matrices.get(t.name), orders)
+            ]
             if lost or (others and stretch.is_hole(stretch.stop == size)):
                 stretch.report((lost or others)[0], findings)
                 continue
@@ -38,8 +45,8 @@ def report_holes(weights: Weights, runs: ZeroRuns, orders: dict[Matrix, str], fi
 def _lost_codes(stretch: Stretch, codes: Stored, matrix: Matrix | None, orders: dict[Matrix, str]) -> bool:
     """Whether the stretch covers codes whose scales say that they are not zero."""
     span = stretch.within(codes)
-    if codes.dtype == "F8_E4M3" or matrix is None:
-        return codes.dtype == "F8_E4M3" and len(span) == codes.nbytes
+    if matrix is None:
+        return len(span) == codes.nbytes
     width = codes.row_bytes
     rows = range(span.start // width, min(-(-span.stop // width), matrix.rows))
     seen = np.zeros(256, np.int64)

@@ -13,9 +13,11 @@ from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.recipe import Recipe
 from surgery.checkpoint.source.declared import Declared, Header
 from surgery.checkpoint.source.naming import Naming
+from surgery.checkpoint.source.spelling import COMPRESSED_TENSORS, FP8_SCALED, Spelling, leaf_of
 
 NIBBLES = ("low", "high")
 SCALES = ("linear", "swizzled")
+RECIPROCAL = ("LightX2V", COMPRESSED_TENSORS.name)  # the layouts whose NVFP4 tensor scales divide
 SAMPLE_BLOCKS = 64
 _SQUARES = np.tile(np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32) ** 2, 2)
 _BYTE_ENERGY = np.add.outer(_SQUARES, _SQUARES).ravel()
@@ -45,6 +47,7 @@ class Layout:
 
 def identify(
     tensors: dict[str, Stored],
+    spelling: Spelling,
     naming: Naming,
     recipe: Recipe | None,
     header: Header,
@@ -52,7 +55,11 @@ def identify(
     folder: bool,
 ) -> Layout:
     """The first sign that matches decides. `folder`: the weights came with a diffusers config."""
-    leaves = {name.rpartition(".")[2] for name in tensors}
+    leaves = set(map(leaf_of, tensors))
+    if spelling.method:
+        return Layout(
+            spelling.name, "low", "linear", (f"its names or its config are those of {spelling.name}",)
+        )
     found = leaves & {"weight_global_scale", "input_global_scale"}
     modelopt = declared is not None and not declared.swap_nibbles
     low = [f"the layers have {min(found)} tensors"] if found else []
@@ -69,6 +76,8 @@ def identify(
         return Layout("LightX2V", "low", "swizzled", (f"the layers have {min(found)} tensors",))
     if "comfy_quant" in leaves:
         return Layout("ComfyUI", "high", "swizzled", (high[0],), "swizzled")
+    if spelling is FP8_SCALED:
+        return Layout(spelling.name, None, None, ("it has scale_weight tensors or the scaled_fp8 marker",))
     if header.flat is not None and not naming.original:
         return Layout("SGLang", "low", "linear", ("the header's _quantization_metadata is a flat config",))
     if declared and declared.swap_nibbles:
@@ -106,6 +115,7 @@ class Matrix:
     rows: int
     columns: int
     split: bool  # over several shards, where ModelOpt's swizzling pass misses it
+    order: str | None = None  # of the scales, if the file states it
 
     @property
     def blocks(self) -> int:
@@ -119,7 +129,9 @@ class Matrix:
         linear = rows == self.codes.shape[0] and width in (blocks, padded)
         swizzled = rows == tiles.round_up(self.rows, tiles.TILE_ROWS)
         swizzled = swizzled and width in (tiles.round_up(blocks, tiles.TILE_BLOCKS), padded)
-        return ["linear"] * linear + ["swizzled"] * swizzled
+        return [
+            order for order in ["linear"] * linear + ["swizzled"] * swizzled if self.order in (None, order)
+        ]
 
 
 def measure_order(matrix: Matrix) -> str | None:

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from surgery.checkpoint.files.recoding import E4M3, FP8_VALUES, as_stored
 from surgery.checkpoint.files.tensors import Stored, to_float32
 from surgery.checkpoint.findings import Findings
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.architecture import Architecture
-from surgery.checkpoint.model.names import block_of
-from surgery.checkpoint.source.decoding import E4M3
+from surgery.checkpoint.model.names import block_of, role_of
 from surgery.checkpoint.source.linears import NVFP4_RANGE, Packed
+from surgery.checkpoint.source.spelling import module_of
 from surgery.checkpoint.source.transformer import Source
 
 WEIGHT_SIZES = (1e-3, 16.0)  # of the median layer: the largest of 16 neighbouring weights, on average
@@ -37,21 +38,28 @@ _REMEDY = (
 @dataclass(frozen=True)
 class _Measure:
     value: float
-    tensor: Stored | None  # the scale to blame; an unquantized layer is only a yardstick
+    tensor: Stored | None  # the scale to blame; a layer without one is only a yardstick
     scale: float | None = None  # its value, for NVFP4
 
 
-def report_magnitudes(source: Source, findings: Findings) -> None:
+def report_magnitudes(source: Source, tensors: dict[str, Stored], findings: Findings) -> None:
+    """`tensors` are the source's, under ModelOpt's leaves."""
     weights, inputs, attention = {}, {}, {}
     for name, linear in source.quantized.items():
         leaves: tuple[str, ...] = ("weight_scale_2", "weight_global_scale", "alpha", "weight_scale")
         scale = float(linear.weight_scale[0]) if linear.matrix else None
-        weights[name] = _Measure(_weight_size(linear), _scale_tensor(source, linear, leaves), scale)
+        weights[name] = _Measure(_weight_size(linear), _scale_tensor(tensors, linear, leaves), scale)
+        if linear.cast and weights[name].value > WEIGHT_SIZES[1]:
+            codes, cause = (
+                linear.codes.tensor,
+                f"It has no scale, yet weights of about {weights[name].value:.3g}.",
+            )
+            findings.add("warning", codes.file, codes.name, cause, "Its scale may have been dropped.")
         if linear.input_scale is not None:
             limit = float(linear.input_scale) * float(NVFP4_RANGE if linear.matrix else 448)
             leaves = ("input_scale", "input_global_scale", "input_absmax")
             scale = float(linear.input_scale) if linear.matrix else None
-            inputs[name] = _Measure(limit, _scale_tensor(source, linear, leaves), scale)
+            inputs[name] = _Measure(limit, _scale_tensor(tensors, linear, leaves), scale)
     for name in source.model.linears:
         if rows := source.dense.get(f"{name}.weight"):
             values = to_float32(rows.tensor.read(0, SAMPLE_BYTES), rows.tensor.dtype)
@@ -70,16 +78,17 @@ def report_magnitudes(source: Source, findings: Findings) -> None:
                 findings.add("warning", found.tensor.file, found.tensor.name, cause, _REMEDY)
 
 
-def _scale_tensor(source: Source, linear: Packed, leaves: tuple[str, ...]) -> Stored:
-    names = (linear.codes.tensor.name.removesuffix("weight") + leaf for leaf in leaves)
-    return next(filter(None, map(source.weights.tensors.get, names)))
+def _scale_tensor(tensors: dict[str, Stored], linear: Packed, leaves: tuple[str, ...]) -> Stored | None:
+    names = (f"{module_of(linear.codes.tensor.name)}.{leaf}" for leaf in leaves)
+    return next(filter(None, map(tensors.get, names)), None)
 
 
 def _weight_size(linear: Packed) -> float:
     """From a sample of the data, since not every writer uses the whole range of its codes."""
     scale = float(np.median(linear.weight_scale))
     if linear.matrix is None:
-        return scale * _mean_block_range(E4M3[linear.codes.tensor.read(0, SAMPLE_BYTES)])
+        codes = as_stored(linear.codes.tensor)
+        return scale * _mean_block_range(FP8_VALUES[codes.dtype][codes.read(0, SAMPLE_BYTES)])
     scales = np.abs(E4M3[linear.matrix.scales.read(0, SAMPLE_BYTES)])
     return scale * 6 * _mean_of_positive(scales)
 
@@ -100,7 +109,7 @@ def _compare(found: dict[str, _Measure], what: str, bounds: tuple[float, float],
     leaves: dict[str, list[tuple[float, Stored]]] = defaultdict(list)
     roles: dict[str, list[float]] = defaultdict(list)
     for name, measure in found.items():
-        roles[_role(name)].append(measure.value)
+        roles[role_of(name)].append(measure.value)
         if measure.tensor:
             leaves[measure.tensor.name.rpartition(".")[2]].append((measure.value, measure.tensor))
     for scales in leaves.values():
@@ -117,7 +126,7 @@ def _compare(found: dict[str, _Measure], what: str, bounds: tuple[float, float],
     # If every layer of one role is off, only the rest of the model shows it.
     medians = {role: value for role, value in medians.items() if _factor(value, overall) < SUSPECT}
     for name, measure in found.items():
-        usual = medians.get(_role(name), overall)
+        usual = medians.get(role_of(name), overall)
         limit = SUSPECT if _misplaced_range(measure, usual) else OUT_OF_LINE
         if measure.tensor and _factor(measure.value, usual) >= limit:
             cause = f"It stands for {what} {measure.value:.3g}, where similar layers have {usual:.3g}."
@@ -136,11 +145,6 @@ def _misplaced_range(measure: _Measure, usual: float) -> bool:
     found = measure.scale if measure.value > usual else measure.scale * float(NVFP4_RANGE) ** 2
     digits = math.frexp(found)[0] * 2**11  # FP16 has 11 significant bits, and BF16 fewer
     return abs(digits - round(digits)) < 2**-11
-
-
-def _role(name: str) -> str:
-    """A layer's name without the number of its block."""
-    return re.sub(r"\.[0-9]+\.", ".", name, count=1)
 
 
 def _normalized(model: Architecture) -> list[str]:

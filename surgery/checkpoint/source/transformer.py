@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from surgery.checkpoint.descriptors import Segment
+from surgery.checkpoint.files.recoding import report_narrowing
 from surgery.checkpoint.files.tensors import Weights
 from surgery.checkpoint.files.values import finite_chunks
 from surgery.checkpoint.files.zeros import ZeroRuns
@@ -65,9 +66,11 @@ class Source:
             self.repaired[segment] = repaired
 
     def report_repairs(self, findings: Findings) -> None:
-        """Reports what reading the bulk of the data showed: repaired scales, and zeros out of place."""
+        """Reports what reading the bulk of the data showed: changed values, and zeros out of place."""
+        scaled = {linear.codes.tensor.name for linear in self.quantized.values() if not linear.cast}
         with findings.collect():
-            report_holes(self.weights, self.zeros, self.orders, findings)
+            report_holes(self.weights, self.zeros, self.orders, scaled, findings)
+        report_narrowing((linear.codes.tensor for linear in self.quantized.values()), findings)
         for matrix in (matrix for matrix in self.orders if matrix in self.zero_scales):
             with findings.collect():
                 report_zero_scales(matrix, self.orders[matrix], findings)
