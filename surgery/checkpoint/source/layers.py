@@ -1,7 +1,7 @@
 """Reads one quantized layer's codes and scales, in whichever convention the file has them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.architecture import RowMap
 from surgery.checkpoint.model.names import role_of
 from surgery.checkpoint.source.declared import SUPPORTED
+from surgery.checkpoint.source.dialect import Dialect
 from surgery.checkpoint.source.kinds import USE_ANOTHER
 from surgery.checkpoint.source.layout import Matrix
 from surgery.checkpoint.source.linears import MATCH_CONFIG, NVFP4_RANGE, RECALIBRATE, Packed, Rows, whole
-from surgery.checkpoint.source.marks import CODE_DTYPES, Mark, Marks
+from surgery.checkpoint.source.marks import CODE_DTYPES, Mark
 from surgery.checkpoint.source.reader import Reader
 from surgery.checkpoint.source.spelling import FP8_SCALED, TORCHAO, leaf_of, module_of
 
@@ -27,16 +28,10 @@ _RECIPROCAL_LEAVES = ("weight_global_scale", "input_global_scale", "input_absmax
 _SCALE_LEAVES = ("weight_scale", "input_scale")
 
 
-@dataclass(frozen=True)
-class Conventions:
-    marks: Marks
-    reciprocal: bool  # NVFP4's tensor scales divide
-    always_scaled: bool  # the file's writer gives every FP8 weight a scale
-
-
 class LayerReader:
-    def __init__(self, reader: Reader, conventions: Conventions) -> None:
-        self._reader, self._conventions = reader, conventions
+    def __init__(self, reader: Reader, dialect: Dialect, reciprocal: bool) -> None:
+        """`reciprocal`: NVFP4's tensor scales divide."""
+        self._reader, self._dialect, self._reciprocal = reader, dialect, reciprocal
         self._scaled_roles = {
             role_of(module_of(name)) for name in reader.tensors if leaf_of(name) in _SCALE_LEAVES
         }
@@ -58,7 +53,7 @@ class LayerReader:
     def packed(self, home: RowMap, columns: int) -> Packed | None:
         """The linear at `home`, or None once its faults are recorded."""
         module, tensors, findings = home.name, self._reader.tensors, self._reader.findings
-        self._reader.claim(module, _LEAVES + _RECIPROCAL_LEAVES * self._conventions.reciprocal)
+        self._reader.claim(module, _LEAVES + _RECIPROCAL_LEAVES * self._reciprocal)
         before = findings.fault_count
         with findings.collect():
             codes, mark = self._marked_codes(module)
@@ -104,7 +99,7 @@ class LayerReader:
 
     def _marked_codes(self, module: str) -> tuple[Stored, Mark]:
         codes = self._reader.take(f"{module}.weight", ("U8", *FP8_VALUES))
-        mark = self._conventions.marks.of(module)
+        mark = self._dialect.marks.of(module)
         if mark.format is not None and codes.dtype not in CODE_DTYPES.get(mark.format, ()):
             cause = f"It is marked as {brief(mark.format)} and stored as {codes.dtype}."
             raise fault(codes.file, codes.name, cause, USE_ANOTHER)
@@ -112,7 +107,7 @@ class LayerReader:
 
     def _is_cast(self, module: str, mark: Mark) -> bool:
         """A scale is lost, and not left out, if the layer is listed or its like in any block has one."""
-        expected = self._conventions.always_scaled or mark.format or role_of(module) in self._scaled_roles
+        expected = self._dialect.always_scaled or mark.format or role_of(module) in self._scaled_roles
         return not expected
 
     def _e4m3(self, module: str, rows: int, columns: int) -> Stored:
@@ -153,7 +148,7 @@ class LayerReader:
     def _tensor_scale(self, module: str) -> np.float32:
         """A global scale is 2688 / amax. LightX2V may store alpha instead, 1 over the product of the two."""
         scale, tensors = self._reader.scale, self._reader.tensors
-        if not self._conventions.reciprocal:
+        if not self._reciprocal:
             return scale(f"{module}.weight_scale_2")
         for leaf in ("weight_scale_2", "input_scale"):
             if extra := tensors.get(f"{module}.{leaf}"):
@@ -165,7 +160,7 @@ class LayerReader:
 
     def _input_scale(self, module: str, nvfp4: bool) -> np.float32 | None:
         scale, tensors = self._reader.scale, self._reader.tensors
-        if not (nvfp4 and self._conventions.reciprocal):
+        if not (nvfp4 and self._reciprocal):
             return scale(name) if (name := f"{module}.input_scale") in tensors else None
         with np.errstate(all="ignore"):
             if (name := f"{module}.input_global_scale") in tensors:

@@ -11,9 +11,9 @@ from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import Findings
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.recipe import Recipe
-from surgery.checkpoint.source.declared import Declared, Header
+from surgery.checkpoint.source.dialect import Dialect
 from surgery.checkpoint.source.naming import Naming
-from surgery.checkpoint.source.spelling import COMPRESSED_TENSORS, FP8_SCALED, Spelling, leaf_of
+from surgery.checkpoint.source.spelling import COMPRESSED_TENSORS, FP8_SCALED, leaf_of
 
 NIBBLES = ("low", "high")
 SCALES = ("linear", "swizzled")
@@ -45,17 +45,10 @@ class Layout:
         return replace(self, evidence=(*self.evidence, evidence))
 
 
-def identify(
-    tensors: dict[str, Stored],
-    spelling: Spelling,
-    naming: Naming,
-    recipe: Recipe | None,
-    header: Header,
-    declared: Declared | None,
-    folder: bool,
-) -> Layout:
+def identify(dialect: Dialect, naming: Naming, recipe: Recipe | None, folder: bool) -> Layout:
     """The first sign that matches decides. `folder`: the weights came with a diffusers config."""
-    leaves = set(map(leaf_of, tensors))
+    spelling, header, declared = dialect.spelling, dialect.header, dialect.declared
+    leaves = set(map(leaf_of, dialect.tensors))
     if spelling.method:
         return Layout(
             spelling.name, "low", "linear", (f"its names or its config are those of {spelling.name}",)

@@ -2,34 +2,30 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from surgery.checkpoint.files.documents import brief, read_json
-from surgery.checkpoint.files.folders import CONFIG, Transformer
-from surgery.checkpoint.files.tensors import Weights
+from surgery.checkpoint.choice import Patterns, Request
+from surgery.checkpoint.files.documents import brief
+from surgery.checkpoint.files.folders import Transformer
 from surgery.checkpoint.files.values import usable_scale
-from surgery.checkpoint.findings import Findings, Severity, fault
+from surgery.checkpoint.findings import Findings, fault
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.recipe import Recipe, load_recipe
 from surgery.checkpoint.source import layout
 from surgery.checkpoint.source.comparing import apply_ignore_list, compare_declared
-from surgery.checkpoint.source.compressed_tensors import weight_only_formats
 from surgery.checkpoint.source.configs import describe_config, match_model
-from surgery.checkpoint.source.declared import Declared, Header, read_declared, read_metadata
+from surgery.checkpoint.source.dialect import read_dialect
 from surgery.checkpoint.source.inputs import report_uncalibrated, spare_marked_layers
-from surgery.checkpoint.source.kinds import refuse_other_kinds
-from surgery.checkpoint.source.layers import Conventions, LayerReader
+from surgery.checkpoint.source.layers import LayerReader
 from surgery.checkpoint.source.layout import Layout
 from surgery.checkpoint.source.linears import RECALIBRATE
 from surgery.checkpoint.source.magnitudes import report_magnitudes
-from surgery.checkpoint.source.marks import Marks
 from surgery.checkpoint.source.naming import Naming
 from surgery.checkpoint.source.reader import Reader
-from surgery.checkpoint.source.spelling import COMPRESSED_TENSORS, find_spelling
 from surgery.checkpoint.source.transformer import Source
-from surgery.checkpoint.source.unused import report_unused, without_other_models
+from surgery.checkpoint.source.unquantized import compare_formats, read_unquantized
+from surgery.checkpoint.source.unused import report_unused
 from surgery.errors import OptionError
 
 
@@ -41,56 +37,48 @@ class Overrides:
     nibbles: str | None = None
     scales: str | None = None
     repair: bool = False
+    request: Request | None = None
 
     @classmethod
     def parse(
-        cls, recipe: str | Path | None, nibbles: str | None, scales: str | None, repair: bool
+        cls,
+        recipe: str | Path | None,
+        nibbles: str | None,
+        scales: str | None,
+        repair: bool,
+        format: str | None = None,
+        ignore: Patterns = None,
     ) -> "Overrides":
         for name, value, choices in (("nibbles", nibbles, layout.NIBBLES), ("scales", scales, layout.SCALES)):
             if value not in (None, *choices):
                 raise OptionError(f"{name} must be {' or '.join(choices)}, not {brief(value)}.")
-        return cls(None if recipe is None else load_recipe(recipe), nibbles, scales, repair)
+        request = Request.parse(format, ignore) if format is not None or ignore else None
+        return cls(None if recipe is None else load_recipe(recipe), nibbles, scales, repair, request)
 
 
 def read_source(transformer: Transformer, overrides: Overrides, findings: Findings) -> Source:
     """Reads headers, scalars and a sample of each layer; `Source.scan` reads the rest."""
     model = describe_config(transformer, overrides.recipe)  # first, since other models have other files
     weights = transformer.read_weights()
-    own = without_other_models(weights, findings)
-    entries = (transformer.config or {}).get("quantization_config")
-    entries = entries if isinstance(entries, dict) else {}
-    spelling = find_spelling(own.tensors, entries.get("quant_method"))
-    tensors, header = spelling.respell(own.tensors), read_metadata(weights)
-    marks = Marks(tensors, header, weights.metadata, spelling)
-    refuse_other_kinds(tensors, marks)
-    config, model, names = match_model(
-        transformer, model, overrides.recipe, tensors, weights.files[0], findings
-    )
-    file = transformer.config_file or weights.files[0]
-
-    own_config = spelling.method is not None and spelling.method == entries.get("quant_method")
-    weight_only = weight_only_formats(entries, file) if own_config and spelling is COMPRESSED_TENSORS else ()
-    declared = None if own_config else _find_declared(config, file, header, weights)
-    folder = transformer.path.is_dir()
-    found = layout.identify(tensors, spelling, names, model.recipe, header, declared, folder)
-    source = Source(config, model, weights, declared, found, overrides.repair)
-    reader = Reader(tensors, spelling, transformer.path, findings)
-    conventions = Conventions(marks, found.name in layout.RECIPROCAL, bool(declared or spelling.method))
-    _read_tensors(source, reader, LayerReader(reader, conventions), names)
+    dialect, file = read_dialect(transformer, weights, findings), weights.files[0]
+    config, model, names = match_model(transformer, model, overrides.recipe, dialect.tensors, file, findings)
+    found = layout.identify(dialect, names, model.recipe, transformer.path.is_dir())
+    source = Source(config, model, weights, dialect.declared, found, overrides.repair)
+    reader = Reader(dialect.tensors, dialect.spelling, transformer.path, findings)
+    _read_tensors(source, reader, LayerReader(reader, dialect, found.name in layout.RECIPROCAL), names)
     _read_attention(source, reader, names)
     report_unused(reader, model, names)
     if not any(reader.is_packed(names.linear(model, name).name) for name in model.linears):
-        severity: Severity = "warning" if transformer.beside_quantized else "fault"
-        remedy = "`surgery quantize` calibrates a BF16 model."
-        findings.add(severity, transformer.path, None, "No layer is quantized.", remedy)
-        source.layout = Layout("unquantized", None, None, ("every weight is a floating tensor",))
+        read_unquantized(source, transformer, overrides.request, findings)
         return source
-    _resolve_layout(source, overrides, names, file, findings)
+    formats = (linear.format for linear in source.packed.values())
+    compare_formats(formats, overrides.request, transformer.path, findings)
+    _resolve_layout(source, overrides, names, transformer.config_file or file, findings)
     apply_ignore_list(source, findings)
     compare_declared(source, findings)
-    spare_marked_layers(source, weight_only, findings)
-    report_uncalibrated(source, spelling, findings)
-    report_magnitudes(source, tensors, findings)
+    spare_marked_layers(source, dialect.weight_only, findings)
+    report_uncalibrated(source, dialect.spelling, findings)
+    report_magnitudes(source, dialect.tensors, findings)
     return source
 
 
@@ -113,15 +101,6 @@ def _resolve_layout(
     if declared and declared.swap_nibbles and found.name == "SGLang" and not overrides.nibbles:
         cause = "swap_weight_nibbles is not followed: an early builder set it without swapping anything."
         findings.add("warning", declared.file, None, cause, "Pass --nibbles high if the output is static.")
-
-
-def _find_declared(config: dict[str, Any], file: Path, header: Header, weights: Weights) -> Declared | None:
-    if config.get("quantization_config"):
-        return read_declared(config["quantization_config"], file)
-    if file.name == CONFIG and (beside := file.with_name("hf_quant_config.json")).is_file():
-        return read_declared(read_json(beside), beside)
-    entries = header.config or header.flat
-    return read_declared(entries, weights.files[0]) if entries else None
 
 
 def _read_tensors(source: Source, reader: Reader, layers: LayerReader, names: Naming) -> None:
