@@ -102,9 +102,9 @@ def _check_repacked(transformer: Transformer, findings: Findings, quick: bool, p
     file = transformer.config_file
     config = read_config(transformer.config["quantization_config"], file)
     weights, plan = transformer.read_weights(), None
-    check_bookkeeping(transformer.config, file, findings)
     with findings.collect():
         validate.validate(config, weights, transformer.config, file)
+        check_bookkeeping(transformer.config, file, findings)
         if config.family and (recipe := recipe_for_class(config.model_class)):
             read_settings(recipe, transformer.config, file)  # for the values that shape no tensor
         plan = config.plan()
