@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Re-pack or quantize a checkpoint: `surgery convert`, runnable from a checkout.
 
-python scripts/convert.py SRC OUT [--format fp8|nvfp4] [--ignore PATTERN] [--recipe NAME_OR_FILE] [--force]
+python scripts/convert.py SRC OUT [--format fp8|nvfp4] [--ignore PATTERN] [--recipe NAME_OR_FILE]
+                          [--base PIPELINE [--transformer-2 SRC]] [--force]
 """
 
 import sys

@@ -95,6 +95,8 @@ def _source(parser: argparse.ArgumentParser) -> Callable[..., object]:
     add("--format", choices=FORMATS, help="fp8 is the more exact, nvfp4 the smaller")
     add("--ignore", action="append", metavar="PATTERN", help="spare these layers: 'blocks.5' (repeatable)")
     add = parser.add_argument_group("reading a source").add_argument
+    add("--base", metavar="PIPELINE", help="a folder or Hub id that gives a single transformer the rest")
+    add("--transformer-2", metavar="SRC", help="the second, low-noise expert, if the base has two")
     add("--config", type=user_path, metavar="FILE", help="the transformer's diffusers config.json")
     add(
         "--nibbles", choices=("low", "high"), help="the nibble that holds the even column (default: detected)"
@@ -188,7 +190,7 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
 
 def _generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", metavar="CKPT", help="a pipeline: a folder or a Hub id")
+    add("checkpoint", metavar="CKPT", help="a pipeline's folder or Hub id; with --base, a transformer")
     add("prompt", type=values.prompt, metavar="PROMPT")
     kinds = "a picture (.png .jpg .webp) or a video (.mp4 .webp .gif)"
     add("--out", type=user_path, required=True, metavar="FILE", help=kinds)

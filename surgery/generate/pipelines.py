@@ -55,7 +55,10 @@ class Outline:
 def read_outline(source: str, from_image: bool, **download: Any) -> Outline:
     found = hub.resolve(source, transformers_only=True, without=(*TRANSFORMERS, "controlnet"), **download)
     if not (found.path / INDEX).is_file():
-        raise CheckpointError(f"{source!r} is not a pipeline: it has no {INDEX}.")
+        raise CheckpointError(
+            f"{source!r} is not a pipeline: it has no {INDEX}. "
+            "A single transformer needs --base, which names a pipeline to give it the rest."
+        )
     index = read_json(found.path / INDEX)
     if (kind := _stock_pipeline(name := str(index.get("_class_name")))) is None:
         raise CheckpointError(

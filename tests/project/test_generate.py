@@ -154,6 +154,35 @@ def test_a_hub_id_is_fetched_only_once_the_flags_are_sound(hub, tmp_path, capsys
     assert np.array_equal(ours, run(tmp_path / "flux", tmp_path / "fox.png", "--format", "fp8"))
 
 
+def test_single_files_draw_with_a_base_as_their_conversion_does(hub, tmp_path, capsys):  # noqa: F811
+    pipe = wan_pipeline(blocks=1)
+    pipe.save_pretrained("base")
+    for name, expert in (("high", pipe.transformer_2), ("low", pipe.transformer)):
+        save_file(expert.state_dict(), f"{name}.safetensors")
+    hub.publish("lab/base", Path("base"))
+    hub.publish("fan/files", {"high.safetensors": Path("high.safetensors").read_bytes()}, branch="v2")
+    assert main(["generate", "high.safetensors", PROMPT, "--out", "fox.webp"]) == 1
+    assert "needs --base" in capsys.readouterr().err
+
+    source = [
+        "--format",
+        "fp8",
+        "--base",
+        "lab/base",
+        "--transformer-2",
+        "low.safetensors",
+        "--revision",
+        "v2",
+    ]
+    out, call = tmp_path / "fox.webp", ["--frames", 5, "--guidance", 1]
+    ours = run("fan/files/high.safetensors", out, *source, *call)
+    assert not any(name.startswith("transformer") and name.endswith(".safetensors") for name in hub.fetched)
+    assert main(["check", "fan/files/high.safetensors", *source]) == 0
+    assert main(["convert", "fan/files/high.safetensors", "whole", *source]) == 0
+    assert np.array_equal(ours, run("whole", out, *call))
+    assert not np.array_equal(ours, run("base", out, "--format", "fp8", *call))
+
+
 def test_a_control_image_matters(tmp_path):
     flux_controlnet_pipeline().save_pretrained(folder := tmp_path / "pipe")
     flags = ["--format", "fp8", "--control-image", tmp_path / "control.png"]
