@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from surgery import resources
+from surgery.checkpoint.base import Base
 from surgery.checkpoint.choice import Patterns
 from surgery.checkpoint.convert import prepare
 from surgery.checkpoint.descriptors import FORMAT_VERSION
@@ -23,6 +24,7 @@ from surgery.checkpoint.source.unquantized import compare_repacked, judge_reques
 def ensure_converted(
     local_path: str | os.PathLike[str],
     *,
+    base: Base | None = None,
     format: str | None = None,
     ignore: Patterns = None,
     recipe: str | Path | None = None,
@@ -38,21 +40,23 @@ def ensure_converted(
 
     A changed source, or one whose conversion was changed, is converted again. Processes that ask at
     the same time wait for one conversion, which replaces that of an earlier Hub commit.
-    The source's warnings are issued on every call.
+    The source's warnings are issued on every call. With `base`, the result is a pipeline.
     """
     path, findings = resources.user_path(local_path), Findings()
     config = None if config is None else resources.user_path(config)
     overrides = Overrides.parse(recipe, nibbles, scales, repair, format, ignore)
     checkpoint = open_checkpoint(path, config, findings)
     findings.raise_faults()
-    if checkpoint.repacked:
+    if checkpoint.repacked and base is None:
         for transformer in checkpoint.transformers:
             compare_repacked(transformer, overrides.request, findings)
         judge_request(overrides.request, [], path, findings)
         findings.raise_faults()
         return path if path.is_dir() else path.parent
-    job = prepare(Resolved(path, path, repo_id, revision), config, overrides)
+    job = prepare(Resolved(path, path, repo_id, revision), config, overrides, base)
     request = [_place(path), config and _place(config), repr(overrides)]
+    if base:
+        request += [_place(base.pipeline.path), _place(base.second.path) if base.second else None]
     stats = [((_place(file), os.path.realpath(file)), file.stat()) for file in job.inputs()]
     state = [
         FORMAT_VERSION,

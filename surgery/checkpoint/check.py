@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from surgery.checkpoint.base import Location, locate, open_with_base
 from surgery.checkpoint.choice import Patterns
 from surgery.checkpoint.files import hashing
-from surgery.checkpoint.files.folders import CONFIG, Checkpoint, Transformer, carried_files, open_checkpoint
-from surgery.checkpoint.files.hub import resolve
+from surgery.checkpoint.files.folders import CONFIG, Checkpoint, Transformer, carried_files
 from surgery.checkpoint.files.manifest import MANIFEST, read_manifest
 from surgery.checkpoint.files.progress import progress_bar
 from surgery.checkpoint.files.tensors import Weights
 from surgery.checkpoint.files.write import as_bytes
-from surgery.checkpoint.findings import CONVERT_AGAIN, Finding, Findings, fault
+from surgery.checkpoint.findings import CONVERT_AGAIN, Finding, Findings, UnsoundCheckpoint, fault
 from surgery.checkpoint.format import validate
 from surgery.checkpoint.format.config import read_config
 from surgery.checkpoint.model.config_values import check_bookkeeping
@@ -34,6 +34,8 @@ from surgery.options import HUB_OPTIONS, also_takes
 def check(
     src: str | os.PathLike[str],
     *,
+    base: Location | None = None,
+    transformer_2: Location | None = None,
     format: str | None = None,
     ignore: Patterns = None,
     recipe: str | Path | None = None,
@@ -51,7 +53,9 @@ def check(
     """
     findings, summaries = Findings(), []
     try:
-        location = resolve(src, transformers_only=True, **hub)
+        location, rest = locate(src, base, transformer_2, transformers_only=True, **hub)
+    except UnsoundCheckpoint as error:
+        return Report(Path(src), error.findings, ())
     except CheckpointError as error:
         return Report(
             Path(src), (Finding("fault", os.fspath(src), None, str(error), "Nothing was checked."),), ()
@@ -59,7 +63,9 @@ def check(
     with findings.collect():
         overrides = Overrides.parse(recipe, nibbles, scales, repair, format, ignore)
         request, config = overrides.request, None if config is None else Path(config)
-        checkpoint = open_checkpoint(location.path, config, findings, quantizing=request is not None)
+        checkpoint = open_with_base(
+            location.path, rest, config, overrides.recipe, findings, request is not None
+        )
         sources: list[Source] = []
         for transformer in checkpoint.transformers:
             with findings.collect():
@@ -73,9 +79,11 @@ def check(
                         _scan(transformer.name, source, findings, progress)
                     summaries.append(_summarize(transformer.name, source, findings.fault_count == before))
         judge_request(request, sources, location.path, findings)
-        if os.path.exists(os.path.expanduser(src)):  # from the Hub, only the transformers were fetched
+        if os.path.exists(
+            os.path.expanduser(base or src)
+        ):  # from the Hub, only the transformers were fetched
             carried_files(checkpoint, findings)
-            if checkpoint.repacked and checkpoint.index and not quick:
+            if checkpoint.repacked and checkpoint.index and not (quick or base):
                 _check_carried(checkpoint, findings, progress)
     return Report(location.path, tuple(findings), tuple(summaries))
 

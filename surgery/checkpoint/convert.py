@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from surgery.checkpoint.base import Base, Location, locate, open_with_base
 from surgery.checkpoint.choice import Patterns
 from surgery.checkpoint.descriptors import Layer, Plan
 from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.documents import write_json
-from surgery.checkpoint.files.folders import CONFIG, INDEX, Checkpoint, carried_files, open_checkpoint
-from surgery.checkpoint.files.hub import Resolved, resolve
+from surgery.checkpoint.files.folders import CONFIG, INDEX, Checkpoint, carried_files
+from surgery.checkpoint.files.hub import Resolved
 from surgery.checkpoint.files.manifest import write_manifest
 from surgery.checkpoint.files.progress import progress_bar
 from surgery.checkpoint.files.staging import check_destination, staged
@@ -26,7 +27,7 @@ from surgery.checkpoint.plan import make_plan, with_uniform
 from surgery.checkpoint.report import Report, Summary, measure
 from surgery.checkpoint.source.reading import Overrides, read_source
 from surgery.checkpoint.source.transformer import Source
-from surgery.checkpoint.source.unquantized import judge_request
+from surgery.checkpoint.source.unquantized import compare_repacked, judge_request
 from surgery.errors import OptionError
 from surgery.options import HUB_OPTIONS, also_takes
 from surgery.resources import user_path
@@ -37,6 +38,8 @@ def convert(
     src: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
+    base: Location | None = None,
+    transformer_2: Location | None = None,
     format: str | None = None,
     ignore: Patterns = None,
     recipe: str | Path | None = None,
@@ -51,10 +54,13 @@ def convert(
 ) -> Report:
     """Re-packs `src` into the folder `out`, which appears whole or not at all.
 
-    A pipeline gives a pipeline; a transformer folder or a single file gives a transformer folder.
+    A pipeline gives a pipeline; a transformer folder or a single file gives a transformer folder,
+    or with `base` a pipeline.
     Faults raise `CheckpointError`; warnings and notes are in the report.
 
     Args:
+        base: the pipeline that gives a single transformer its other components.
+        transformer_2: the second expert, if `base` has two.
         format: `fp8` or `nvfp4`, to quantize an unquantized source's block linears without data.
         ignore: patterns for the modules that `format` is to spare.
         recipe: a family's name or a TOML file. By default it follows from the model's class.
@@ -68,10 +74,11 @@ def convert(
     if not os.fspath(out):
         raise OptionError("The output is empty. Name a new folder.")
     overrides = Overrides.parse(recipe, nibbles, scales, repair, format, ignore)
-    local = [user_path(src)] if os.fspath(src) and os.path.exists(user_path(src)) else []
+    places = (place for place in (src, base, transformer_2) if isinstance(place, str | os.PathLike))
+    local = [user_path(place) for place in places if os.fspath(place) and os.path.exists(user_path(place))]
     check_destination(user_path(out), local, force)  # before any download
-    location = resolve(src, **hub)
-    job = prepare(location, None if config is None else Path(config), overrides)
+    location, rest = locate(src, base, transformer_2, config=config, recipe=overrides.recipe, **hub)
+    job = prepare(location, None if config is None else Path(config), overrides, rest)
     return job.write(user_path(out), force=force, shard_bytes=shard_bytes, progress=progress)
 
 
@@ -82,15 +89,20 @@ class Conversion:
     location: Resolved
     checkpoint: Checkpoint
     sources: dict[str, Source]
-    carried: list[Path]
+    carried: dict[Path, Path]  # the files that are taken as they are, by their place in the output
     findings: Findings
+    base: Base | None = None
 
     def inputs(self) -> list[Path]:
         """Every file that the output depends on."""
         files = [file for source in self.sources.values() for file in source.weights.files]
         files += [source.declared.file for source in self.sources.values() if source.declared]
         files += [part.config_file for part in self.checkpoint.transformers if part.config_file]
-        return files + self.carried + ([self.checkpoint.path / INDEX] if self.checkpoint.index else [])
+        return (
+            files
+            + list(self.carried.values())
+            + ([self.checkpoint.path / INDEX] if self.checkpoint.index else [])
+        )
 
     def write(
         self, out: Path, *, force: bool, shard_bytes: int, progress: bool, link: bool = False
@@ -100,7 +112,7 @@ class Conversion:
         plans = {name: make_plan(source) for name, source in self.sources.items()}
         sizes = {name: measure(pack(self.sources[name], plan)) for name, plan in plans.items()}
         size = sum(sum(kinds.values()) for kinds in sizes.values())
-        size += 0 if link else sum(path.stat().st_size for path in self.carried)
+        size += 0 if link else sum(path.stat().st_size for path in self.carried.values())
         try:
             with (
                 staged(out, [root, *self.inputs()], force, size) as folder,
@@ -115,8 +127,8 @@ class Conversion:
                     configs[name] = self._write_config(folder / name, name, plan, written)
                 carried = self._carry(folder, link, advance)
                 if not link:
-                    found = self.location
-                    write_card(found.root, folder, repo_id=found.repo_id, revision=found.revision)
+                    found, base = self.location, self.base.pipeline.root if self.base else None
+                    write_card(found.root, folder, repo_id=found.repo_id, revision=found.revision, base=base)
                 write_manifest(folder, {name: c.checksums.identity for name, c in configs.items()}, carried)
         except UnsoundCheckpoint as error:
             # Writing stops at the first bad value, and the user should hear of them all.
@@ -154,13 +166,14 @@ class Conversion:
                 {tensor.name: written.checksums[tensor.name] for tensor in integers}, plan.blocks
             ),
         )
+        location = self.base.place_of(name, self.location) if self.base else self.location
         origin = Origin(
             layout=str(source.layout),
             headers=hashing.of_json({key: [t.dtype, t.shape] for key, t in source.weights.tensors.items()}),
             algorithm=source.algorithm,
             modelopt=source.declared.version or None if source.declared else None,
-            repo_id=self.location.repo_id,
-            revision=self.location.revision,
+            repo_id=location.repo_id,
+            revision=location.revision,
             component=name or None,
             repaired_scales=sum(source.repaired.values()),
         )
@@ -176,8 +189,7 @@ class Conversion:
         if self.checkpoint.index:
             write_json(folder / INDEX, self.checkpoint.index)
         sums = {}
-        for path in self.carried:
-            name = path.relative_to(self.checkpoint.path)
+        for name, path in self.carried.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if path.suffix == ".json" and (data := _without_bom(path)) is not None:
                 (folder / name).write_bytes(data)
@@ -201,19 +213,27 @@ def _scan(sources: dict[str, Source], findings: Findings) -> None:
         source.scan(findings, lambda size: None)
 
 
-def prepare(location: Resolved, config: Path | None, overrides: Overrides) -> Conversion:
+def prepare(
+    location: Resolved, config: Path | None, overrides: Overrides, base: Base | None = None
+) -> Conversion:
     findings, sources = Findings(), {}
-    checkpoint = open_checkpoint(location.path, config, findings, quantizing=overrides.request is not None)
+    carried: dict[Path, Path] = {}
+    quantizing = overrides.request is not None
+    checkpoint = open_with_base(location.path, base, config, overrides.recipe, findings, quantizing)
     for transformer in checkpoint.transformers:
         with findings.collect():
-            if transformer.repacked:
+            if not transformer.repacked:
+                sources[transformer.name] = read_source(transformer, overrides, findings)
+            elif base:
+                compare_repacked(transformer, overrides.request, findings)
+                carried |= {Path(transformer.name, path.name): path for path in transformer.files()}
+            else:
                 raise fault(
                     transformer.path, None, "This transformer is already re-packed.", "Load it as it is."
                 )
-            sources[transformer.name] = read_source(transformer, overrides, findings)
     judge_request(overrides.request, sources.values(), location.path, findings)
-    carried = carried_files(checkpoint, findings)
+    carried |= {path.relative_to(checkpoint.path): path for path in carried_files(checkpoint, findings)}
     if findings.fault_count:
         _scan(sources, findings)
     findings.raise_faults()
-    return Conversion(location, checkpoint, sources, carried, findings)
+    return Conversion(location, checkpoint, sources, carried, findings, base)

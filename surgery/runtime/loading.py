@@ -11,12 +11,14 @@ import diffusers
 import torch
 
 from surgery import families
+from surgery.checkpoint.base import SECOND, locate
 from surgery.checkpoint.cache import discard, ensure_converted
 from surgery.checkpoint.choice import Request
 from surgery.checkpoint.descriptors import QUANT_METHOD
 from surgery.checkpoint.files import hub
 from surgery.checkpoint.files.components import TRANSFORMERS, convertible_components
 from surgery.checkpoint.files.documents import read_json
+from surgery.checkpoint.files.experts import BOUNDARY
 from surgery.checkpoint.files.folders import CONFIG, INDEX
 from surgery.checkpoint.files.tensors import read_folder
 from surgery.checkpoint.findings import UnsoundCheckpoint, printable
@@ -84,6 +86,7 @@ def load_transformer(
 def load_pipeline(
     source: Source,
     *,
+    base: Source | None = None,
     device: str | int | torch.device = "cuda",
     dtype: torch.dtype = torch.bfloat16,
     **options: Any,
@@ -92,18 +95,28 @@ def load_pipeline(
 
     Takes that function's options. Other arguments, such as `vae=` or `text_encoder=None`, go to
     the pipeline's `from_pretrained`. A VAE whose authors advise FP32 is loaded in that.
+
+    With `base`, `source` is one transformer, and that pipeline gives the other components. If it has two
+    experts, `transformer_2` is the second: a file, a folder or a Hub id.
     """
     dtype = options.pop("torch_dtype", dtype)
     fetching, reading = _take(options, HUB_OPTIONS), _take_reading(options)
     chosen = Options.at_load(**_take(options, NAMES))
     target = _check_device(device, dtype, chosen)
-    found = hub.resolve(source, **fetching)
-    if not (found.path / INDEX).is_file():
+    second = options.pop(SECOND) if isinstance(options.get(SECOND), str | os.PathLike) else None
+    # A pipeline can do without its second expert only if it has no boundary to hand over at.
+    settled = options.get(SECOND) is not None or (SECOND in options and BOUNDARY in options)
+    found, rest = locate(
+        source, base, second, config=reading.get("config"), without_second=settled, **fetching
+    )
+    index = (rest.pipeline if rest else found).path / INDEX
+    if not index.is_file():
         raise CheckpointError(
-            f"{os.fspath(source)!r} is not a pipeline: it has no {INDEX}. Open it with load_transformer, "
-            "and pass the result to a pipeline's from_pretrained as transformer=."
+            f"{os.fspath(source)!r} is not a pipeline: it has no {INDEX}. Pass the pipeline that it belongs "
+            "to as base= (--base), or open it alone with load_transformer."
         )
-    if kind := _pipeline_class(read_json(found.path / INDEX)):
+    reading["base"] = rest
+    if kind := _pipeline_class(read_json(index)):
         ours = (*keywords(load_pipeline), *NAMES, *HUB_OPTIONS, *_SOURCE_ARGUMENTS)
         refuse_unknown(options, (*ours, *keywords(kind.__init__), *_PIPELINE_ARGUMENTS))
     pipeline = _from_converted(

@@ -1,6 +1,7 @@
 """Finds the transformers in a pipeline folder, a transformer folder or a single file."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ class Transformer:
     config: dict[str, Any] | None
     config_file: Path | None
     beside_quantized: bool = False  # another model of the pipeline is quantized, so this one need not be
+    borrowed_config: bool = False  # from a base pipeline, so it says nothing about this one's quantization
 
     @property
     def repacked(self) -> bool:
@@ -46,6 +48,15 @@ class Transformer:
         if self.path.name.endswith(".safetensors.index.json"):
             return tensors.read_indexed(self.path)
         return tensors.read_files([self.path])
+
+    def files(self) -> list[Path]:
+        """Its config, its weights and their index, for one that has diffusers' file names."""
+        weights = self.read_weights().files
+        named = (weights[0].with_name(name) for name in (CONFIG, tensors.SHARD_INDEX))
+        return [*filter(Path.is_file, named), *weights]
+
+
+Given = Mapping[str, Transformer | None]
 
 
 @dataclass
@@ -61,24 +72,25 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    path: Path, config: Path | None, findings: Findings, quantizing: bool = False
+    path: Path, config: Path | None, findings: Findings, quantizing: bool = False, given: Given | None = None
 ) -> Checkpoint:
     """Reads the JSON files, and no bulk data. `config` replaces each transformer's own.
 
     `quantizing` counts a pipeline's unquantized ControlNet among its transformers.
+    `given` stand in for a pipeline's own, and None among them leaves one out.
     """
     checkpoint = Checkpoint(path)
     with findings.collect():
         if not os.path.exists(path):
             raise fault(path, None, "There is no such file or folder.", "Check the path.")
         if path.is_dir() and os.path.lexists(path / INDEX):
-            _open_pipeline(checkpoint, config, findings, quantizing)
+            _open_pipeline(checkpoint, config, findings, quantizing, given or {})
         else:
-            checkpoint.transformers.append(_open_transformer("", path, config))
+            checkpoint.transformers.append(open_transformer("", path, config))
     return checkpoint
 
 
-def _open_transformer(name: str, path: Path, config: Path | None) -> Transformer:
+def open_transformer(name: str, path: Path, config: Path | None) -> Transformer:
     if path.suffix in PICKLES and not path.is_dir():
         raise fault(path, None, "This is a pickle file.", NO_PICKLES)
     if config is not None:
@@ -98,7 +110,9 @@ def _open_transformer(name: str, path: Path, config: Path | None) -> Transformer
     return Transformer(name, path, settings, config)
 
 
-def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findings, quantizing: bool) -> None:
+def _open_pipeline(
+    checkpoint: Checkpoint, config: Path | None, findings: Findings, quantizing: bool, given: Given
+) -> None:
     file = checkpoint.path / INDEX
     checkpoint.index = index = read_json(file)
     if not isinstance(name := index.get("_class_name"), str) or not name.isidentifier():
@@ -123,9 +137,11 @@ def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findin
                 raise fault(folder / f"{entry[0]}.py", None, "diffusers would import this file.", NO_CODE)
             if name not in (*main, *others):
                 checkpoint.components.append(name)
+            elif name in given:
+                checkpoint.transformers += filter(None, [given[name]])
             elif folder.is_dir():
                 checkpoint.transformers.append(
-                    _open_transformer(name, folder, config if name in main else None)
+                    open_transformer(name, folder, config if name in main else None)
                 )
             else:
                 raise fault(folder, None, f"{INDEX} lists this folder, but it is missing.", DOWNLOAD_AGAIN)
@@ -140,8 +156,8 @@ def _open_pipeline(checkpoint: Checkpoint, config: Path | None, findings: Findin
         raise fault(file, None, cause, "Give a pipeline that has one; a UNet cannot be converted.")
     if findings.fault_count == before:
         check_classes(index, file, findings)
-        configs = {part.name: part.config or {} for part in checkpoint.transformers}
-        check_experts(index, file, configs, findings)
+        check_experts(index, file, {part.name: part for part in checkpoint.transformers}, findings)
+    index |= {name: [None, None] for name, part in given.items() if part is None and name in index}
 
 
 def _quant_method(pipeline: Path, component: str) -> str:

@@ -57,11 +57,12 @@ def resolve(
     local_files_only: bool = False,
     transformers_only: bool = False,
     without: Collection[str] = (),
+    configs_only: Collection[str] = (),
 ) -> Resolved:
     """Find `src` on disk, or else fetch what is needed of `owner/name[/folder or file]` from the Hub.
 
     With `transformers_only`, a pipeline's text encoders and VAE are not fetched; nor ever are the
-    components in `without`.
+    components in `without`, or the weights of those in `configs_only`.
     """
     text = os.fspath(src)
     if not text:
@@ -77,7 +78,7 @@ def resolve(
     target = PurePosixPath(*_inside(match["inside"]), *_inside(subfolder))
     with _plain_errors(text, match["repo"], revision, offline):
         repo = _Repo(match["repo"], revision, token, user_path(cache_dir) if cache_dir else None, offline)
-        target, needed = _choose(repo, target, transformers_only, without)
+        target, needed = _choose(repo, target, transformers_only, without, configs_only)
         notices = [
             name for name in repo.files if name.parent in (PurePosixPath(), target) and is_notice(name.name)
         ]
@@ -87,6 +88,12 @@ def resolve(
             f"The Hub cannot be reached ({repo.silence}). Using the cached {repo.id}.", stacklevel=2
         )
     return Resolved(root / target, root, repo.id, root.name)
+
+
+def in_repository(src: str | os.PathLike[str], repo_id: str | None) -> bool:
+    """Whether `src` would be fetched from that repository."""
+    match = HUB_ID.fullmatch(text := os.fspath(src))
+    return bool(match and match["repo"] == repo_id) and not os.path.exists(user_path(text))
 
 
 def _inside(folder: str | None) -> tuple[str, ...]:
@@ -193,7 +200,11 @@ class _Repo:
 
 
 def _choose(
-    repo: _Repo, target: PurePosixPath, transformers_only: bool, without: Collection[str]
+    repo: _Repo,
+    target: PurePosixPath,
+    transformers_only: bool,
+    without: Collection[str],
+    configs_only: Collection[str],
 ) -> tuple[PurePosixPath, list[PurePosixPath]]:
     """What to open, and the files that takes."""
     if target / INDEX in repo.files:
@@ -201,7 +212,9 @@ def _choose(
         # These names only select among the repository's own files; the check judges them.
         index = _read_index(repo, target / INDEX)
         for component in convertible_components(index) if transformers_only else listed_components(index):
-            if component not in without:
+            if component in configs_only:
+                needed += [name for name in repo.children(target / component) if name.name == CONFIG]
+            elif component not in without:
                 needed += _component_files(repo, target / component)
         return target, needed
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from surgery.checkpoint.files.folders import INDEX
-from surgery.checkpoint.files.notices import CARD, SOURCE_CARD, is_notice
+from surgery.checkpoint.files.notices import BASE_PREFIX, CARD, SOURCE_CARD, is_notice
 from surgery.checkpoint.findings import printable
 
 MAX_METADATA_BYTES = 1 << 16
@@ -39,19 +39,24 @@ import surgery
 
 
 def write_card(
-    source_root: Path, out: Path, *, repo_id: str | None = None, revision: str | None = None
+    source_root: Path,
+    out: Path,
+    *,
+    repo_id: str | None = None,
+    revision: str | None = None,
+    base: Path | None = None,
 ) -> None:
     """Give `out`, which already holds the weights, a README.md and the notices in `source_root`.
 
     The source's own card is kept as SOURCE_README.md. Nothing here depends on the time or on a local path.
+    The notices in `base`, the pipeline that gave the other components, get the prefix `BASE_`.
     """
-    kept = []
-    for path in sorted(source_root.iterdir()) if source_root.is_dir() else []:
-        if is_notice(path.name) and path.is_file():
-            kept.append(SOURCE_CARD if path.name == CARD else path.name)
-            # A link that was carried over with the other files must not be written through.
-            (out / kept[-1]).unlink(missing_ok=True)
-            shutil.copyfile(path, out / kept[-1])
+    notices = {SOURCE_CARD if path.name == CARD else path.name: path for path in _notices(source_root)}
+    notices |= {BASE_PREFIX + path.name: path for path in (_notices(base) if base else ())}
+    for name, path in notices.items():
+        # A link that was carried over with the other files must not be written through.
+        (out / name).unlink(missing_ok=True)
+        shutil.copyfile(path, out / name)
 
     metadata = _inherited(source_root / CARD)
     if repo_id:
@@ -60,7 +65,7 @@ def write_card(
         metadata["base_model_relation"] = "quantized"
     metadata |= {"library_name": "diffusers", "tags": ["dit-surgery", "quantized"]}
 
-    links = ", ".join(f"[`{name}`]({name})" for name in sorted(set(kept)))
+    links = ", ".join(f"[`{name}`]({name})" for name in sorted(notices))
     pipeline = (out / INDEX).is_file()
     body = BODY.format(
         title=f"{_code(repo_id)}, re-packed" if repo_id else "Re-packed checkpoint",
@@ -71,13 +76,18 @@ def write_card(
         if pipeline
         else 'transformer = surgery.load_transformer("PATH_OR_HUB_ID", device="cuda")',
         terms=f"The source's terms apply. See {links}."
-        if kept
+        if notices
         else "The source's terms apply. It came with no licence file: add one before you publish this.",
     )
     (out / CARD).unlink(missing_ok=True)
     (out / CARD).write_text(
         f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---\n\n{body}", encoding="utf-8"
     )
+
+
+def _notices(folder: Path) -> list[Path]:
+    paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [path for path in paths if is_notice(path.name) and path.is_file()]
 
 
 def _code(text: object) -> str:

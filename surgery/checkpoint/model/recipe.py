@@ -104,6 +104,12 @@ class InferRule:
     axis: int | None = None
     per: int = 1
 
+    def size(self, shape: tuple[int, ...] | None) -> int | None:
+        """What a tensor of this shape shows, before `per` divides it. None stands for a missing tensor."""
+        if self.axis is None:
+            return shape is not None
+        return shape[self.axis] if shape and self.axis < len(shape) else None
+
 
 @dataclass(frozen=True)
 class LayoutRule:

@@ -60,7 +60,11 @@ def _without_other_models(weights: Weights, findings: Findings) -> dict[str, Sto
 
 
 def _find_declared(transformer: Transformer, header: Header, weights: Weights) -> Declared | None:
-    if (file := transformer.config_file) and transformer.config is not None:
+    if (
+        (file := transformer.config_file)
+        and transformer.config is not None
+        and not transformer.borrowed_config
+    ):
         if entries := transformer.config.get("quantization_config"):
             return read_declared(entries, file)
         if file.name == CONFIG and (beside := file.with_name("hf_quant_config.json")).is_file():

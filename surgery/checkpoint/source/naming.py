@@ -86,20 +86,37 @@ def recognize(tensors: dict[str, Stored], recipe: Recipe | None, file: Path) -> 
 
 def infer_config(recipe: Recipe, naming: Naming, tensors: dict[str, Stored], file: Path) -> dict[str, Any]:
     """Sizes come from the tensors. What they cannot show keeps the value of the published models."""
-    model = _fullest(recipe)
     config = {"_class_name": recipe.model_class, **recipe.defaults, **dict.fromkeys(recipe.optional)}
-    for key, rule in recipe.infer.items():
-        tensor = naming.find(model, rule.tensor, tensors)
-        if rule.axis is None:
-            config[key] = tensor is not None
-        elif tensor is not None and rule.axis < len(tensor.shape) and tensor.shape[rule.axis] % rule.per == 0:
-            two_per_byte = tensor.dtype == "U8" and rule.axis == 1
-            config[key] = tensor.shape[rule.axis] * (1 + two_per_byte) // rule.per
-        elif tensor is not None or key not in recipe.optional:
+    for key, shape in revealing_shapes(recipe, naming, tensors).items():
+        rule = recipe.infer[key]
+        size = rule.size(shape)
+        if size is not None and size % rule.per == 0:
+            config[key] = size if rule.axis is None else size // rule.per
+        elif shape is not None or key not in recipe.optional:
+            tensor = naming.find(_fullest(recipe), rule.tensor, tensors)
             cause = f"`{key}` cannot be inferred: this tensor is missing or has an unusual shape."
             raise fault(file, tensor.name if tensor else rule.tensor, cause, GIVE_CONFIG)
+    return config | count_blocks(recipe, naming, tensors)
+
+
+def revealing_shapes(
+    recipe: Recipe, naming: Naming, tensors: dict[str, Stored]
+) -> dict[str, tuple[int, ...] | None]:
+    """For each config key that can be inferred, the unpacked shape of the tensor that shows it."""
+    model = _fullest(recipe)
+    found = {key: naming.find(model, rule.tensor, tensors) for key, rule in recipe.infer.items()}
+    return {key: _unpacked_shape(tensor) if tensor else None for key, tensor in found.items()}
+
+
+def _unpacked_shape(tensor: Stored) -> tuple[int, ...]:
+    return tuple(size * (1 + (tensor.dtype == "U8" and axis == 1)) for axis, size in enumerate(tensor.shape))
+
+
+def count_blocks(recipe: Recipe, naming: Naming, tensors: dict[str, Stored]) -> dict[str, int]:
+    """The length of each stack, by its config key."""
+    counts = {}
     for name, stack in recipe.stacks.items():
         stored = stack.original if naming.original and stack.original else name
         block = re.compile(re.escape(naming.prefix + stored) + r"\.([0-9]{1,9})\.")
-        config[stack.count] = max((int(m[1]) + 1 for key in tensors if (m := block.match(key))), default=0)
-    return config
+        counts[stack.count] = max((int(m[1]) + 1 for key in tensors if (m := block.match(key))), default=0)
+    return counts

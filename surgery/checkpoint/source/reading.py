@@ -73,7 +73,8 @@ def read_source(transformer: Transformer, overrides: Overrides, findings: Findin
         return source
     formats = (linear.format for linear in source.packed.values())
     compare_formats(formats, overrides.request, transformer.path, findings)
-    _resolve_layout(source, overrides, names, transformer.config_file or file, findings)
+    own_config = None if transformer.borrowed_config else transformer.config_file
+    _resolve_layout(source, overrides, names, own_config or file, findings)
     apply_ignore_list(source, findings)
     compare_declared(source, findings)
     spare_marked_layers(source, dialect.weight_only, findings)
