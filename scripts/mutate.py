@@ -99,7 +99,7 @@ def mutate(path: Path, rng: random.Random) -> str:
     else:
         body[place] ^= 1 << rng.randrange(8)
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * ((end - 8 - len(text)) % 64)  # a CPU's last bits depend on how the data is aligned
     path.write_bytes(len(text).to_bytes(8, "little") + text + body)
     return change
 
