@@ -1,6 +1,7 @@
 """Views of FP8 tensors in the dtypes that a re-packed checkpoint holds."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -26,14 +27,14 @@ _ROUNDED = 0x100
 
 
 @dataclass(frozen=True)
-class Recoded(Stored):
+class Recoded(Stored, ABC):
     """The tensor `stored`, read as `dtype`."""
 
     stored: Stored
 
+    @abstractmethod
     def recode(self, position: int, data: np.ndarray) -> np.ndarray:
         """`data` is the stored tensor's bytes from `position` on."""
-        raise NotImplementedError
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         size = ITEM_BYTES[self.dtype]
