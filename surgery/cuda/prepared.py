@@ -1,4 +1,4 @@
-"""A launch that is kept for tensors of the same layouts, which spares an op its checks and its arithmetic."""
+"""Launches that are kept for tensors of the same layouts, which spares an op its checks and its sums."""
 
 import itertools
 import threading
@@ -13,12 +13,13 @@ from surgery.cuda.recording import Place
 
 
 class PreparedLaunch:
-    """`tensors` are the op's arguments. `sound`: the kernel touched nothing else, such as a copy of one."""
+    """`tensors` are the op's arguments. `sound`: its kernels touched nothing else, such as a copy."""
 
-    def __init__(self, launched: Launched, tensors: Sequence[Tensor | None]) -> None:
+    def __init__(self, launches: Sequence[Launched], tensors: Sequence[Tensor | None]) -> None:
         self._spans = [range(0) if tensor is None else _span(tensor) for tensor in tensors]
         self.sound = True
-        self._launch = MovableLaunch(launched, self._locate)
+        self._launches = [MovableLaunch(launched, self._locate) for launched in launches]
+        self._device = self._launches[0].device
         # An address inside two tensors could be meant for either, so those have to keep their distance.
         self._ties = [
             (i, j, a.start - b.start)
@@ -35,15 +36,16 @@ class PreparedLaunch:
         return Place(0, address)
 
     def start(self, addresses: Sequence[int]) -> bool:
-        """`addresses` are a zero and then the tensors'. False if the op has to start its kernel itself."""
-        launch = self._launch
+        """`addresses` are a zero and then the tensors'. False if the op has to start its kernels itself."""
         for i, j, distance in self._ties:
             if addresses[i] - addresses[j] != distance:
                 return False
-        if not (self.sound and driver.is_current(launch.device)):
+        if not (self.sound and driver.is_current(self._device)):
             return False
+        stream = torch_private.stream_handle(self._device)
         with self._lock:
-            launch.start(addresses, torch_private.stream_handle(launch.device))
+            for launch in self._launches:
+                launch.start(addresses, stream)
         return True
 
 

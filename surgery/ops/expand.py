@@ -63,7 +63,7 @@ def _kernel(dtype: torch.dtype, scaled: bool) -> Kernel:
     )
 
 
-def _launch(codes: Tensor, block_scales: Tensor, scale: Tensor | None, out: Tensor) -> Launched | None:
+def launch(codes: Tensor, block_scales: Tensor, scale: Tensor | None, out: Tensor) -> Launched | None:
     rows, width = out.shape
     shape = formats.block_scale_shape(rows, width)
     require(codes, "The block scales", block_scales, shape, torch.uint8)
@@ -85,7 +85,7 @@ def _launch(codes: Tensor, block_scales: Tensor, scale: Tensor | None, out: Tens
     )
 
 
-_op = Op("expand", _reference, _launch, ("out",))
+_op = Op("expand", _reference, launch, ("out",))
 
 
 def variants() -> Iterator[Kernel]:

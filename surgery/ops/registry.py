@@ -25,15 +25,15 @@ class Op:
     """`surgery::<name>`, with the signature of `reference`.
 
     An op returns nothing, and so needs no shape function: it writes into the tensors that `writes` names,
-    which the caller allocated. `launch` checks its arguments and starts the kernels. If that is only one
-    kernel, it returns the launch, which then serves all calls with equal constants and equal layouts.
+    which the caller allocated. `launch` checks its arguments and starts the kernels. If it did nothing
+    else, it returns their launches, which then serve all calls with equal constants and equal layouts.
     """
 
     def __init__(
         self,
         name: str,
         reference: Callable[..., None],
-        launch: Callable[..., Launched | None],
+        launch: Callable[..., Launched | list[Launched] | None],
         writes: tuple[str, ...],
     ) -> None:
         self._launch, self._signature = launch, Signature(reference)
@@ -71,9 +71,10 @@ class Op:
         if launched is not None and (known is None or known.sound):
             if len(self.prepared) >= MAX_LAYOUTS:
                 self.prepared = dict(list(self.prepared.items())[MAX_LAYOUTS // 2 :])
-            self.prepared[key] = PreparedLaunch(launched, self._signature.tensors(*arguments))
+            launches = launched if isinstance(launched, list) else [launched]
+            self.prepared[key] = PreparedLaunch(launches, self._signature.tensors(*arguments))
 
-    def _check_and_launch(self, arguments: tuple) -> Launched | None:
+    def _check_and_launch(self, arguments: tuple) -> Launched | list[Launched] | None:
         first = next(tensor for tensor in self._signature.flatten(*arguments) if isinstance(tensor, Tensor))
         if not first.is_cuda or driver.is_current(first.get_device()):
             return self._launch(*arguments)

@@ -140,7 +140,7 @@ def check(device, x, weight, dtype, backend="auto", **options):
 def reference(x, weight, dtype, epilogue=PLAIN, to=DENSE, low_rank=None):
     """Calls the registered CPU op itself, so that it stays the reference when `Gemm` is redirected."""
     out = to.allocate(x.data, (*x.data.shape[:2], weight.codes.shape[0]), dtype)
-    gemm._op.dispatch(x, weight, low_rank, epilogue, out, dtype, "reference", False)
+    gemm._op.dispatch(x, weight, low_rank, epilogue, out, None, dtype, "reference", False)
     return out.operand
 
 

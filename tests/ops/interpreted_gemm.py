@@ -15,7 +15,7 @@ def pretend(request, monkeypatch):
         pytest.skip("nothing that the other cases do not cover")
     interpreter.install(monkeypatch, request.param)
     if request.cls is TestFaults:  # the self-test needs `Gemm` as its reference
-        monkeypatch.setattr(gemm, "launches_directly", lambda x: False)
+        monkeypatch.setattr(gemm._op, "on", lambda x: gemm._op.dispatch)
 
     # On the CPU, torch has no FP32 result for a 16-bit product.
     def mm(a, b, out_dtype=None, *, out=None, mm=torch.mm):

@@ -101,7 +101,13 @@ def bind_on_the_cpu(monkeypatch, capability, processors=3):
     monkeypatch.setattr(gemm, "capability_of", lambda device: capability)
     monkeypatch.setattr(select, "check_weight", lambda weight: None)
     monkeypatch.setattr(select, "_choice", select._choice.__wrapped__)
-    monkeypatch.setattr(gemm, "launches_directly", lambda x: True)
+    monkeypatch.setattr(gemm._op, "on", lambda x: gemm._op.launch)
+
+
+def expand_by_the_reference(monkeypatch):
+    from surgery.ops import expand
+
+    monkeypatch.setattr(expand, "launch", expand._reference)
 
 
 def install(monkeypatch, capability):
@@ -112,6 +118,7 @@ def install(monkeypatch, capability):
 
     skip_the_compiler(monkeypatch, Interpreted)
     bind_on_the_cpu(monkeypatch, capability)
+    expand_by_the_reference(monkeypatch)
     for name in ("gdc_launch_dependents", "gdc_wait"):  # here, kernels never overlap
         monkeypatch.setattr(triton_kernel, name, lambda: None)
 

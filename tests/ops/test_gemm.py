@@ -171,7 +171,7 @@ def test_traces_whole(device):
 
     traced = torch.compile(step, fullgraph=True, backend="aot_eager")(x)
     assert_equal(traced, step(x))
-    assert opcheck("gemm", x, weight, None, GELU, Destination(*traced), BF16, "triton", False)
+    assert opcheck("gemm", x, weight, None, GELU, Destination(*traced), None, BF16, "triton", False)
 
 
 def test_gpu_code_in_the_interpreter():

@@ -38,6 +38,7 @@ class TestWhatIsTimed:
             return {name: 0.5**place for place, name in enumerate(candidates)}
 
         interpreter.bind_on_the_cpu(monkeypatch, 90, 132)
+        interpreter.expand_by_the_reference(monkeypatch)
         monkeypatch.setattr(Method, "run", lambda method, call: self.ran.append(method.name))
         monkeypatch.setattr(tuning, "measure", measure)
         monkeypatch.setattr("surgery.ops.gemm.agreement.require", lambda *arguments: None)

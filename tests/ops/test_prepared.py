@@ -9,7 +9,7 @@ from surgery.cuda import driver
 from surgery.cuda.launch import Function
 from surgery.cuda.nvrtc import Kernel
 from surgery.errors import KernelError
-from surgery.ops import activation, attention, gemm, norm, qk
+from surgery.ops import activation, attention, expand, gemm, norm, qk
 from surgery.ops.attention.problem import Problem
 from surgery.ops.records import PLAIN
 from tests.cuda.stand_in import DEVICE, stand_in
@@ -72,7 +72,7 @@ def cases():
         norm: (x, norm.Norm("rms_norm", 1e-6, normal(256).float(), None, rows, 3, 4), nvfp4),
         qk: (x, qk.QKNorm(normal(128), 1e-6, 128, table, table, scales, 1), codes, 3, x, normal(2, 12, 256)),
         attention: (Problem(x, x, x, 128, key_lengths=lengths), nvfp4),
-        gemm: (*product, low_rank, added_to(x, rows, 2), dense, BF16, "hopper", False),
+        gemm: (*product, low_rank, added_to(x, rows, 2), dense, None, BF16, "hopper", False),
     }
 
 
@@ -84,6 +84,20 @@ def test_every_address_follows_the_new_tensors(launch, module):
     before, _ = launch(module, *first)
     found, kept = launch(module, *second)
     assert kept and found != before and found == launch(module, *second, anew=True)[0]
+
+
+def test_a_gemm_keeps_its_weights_expansion_with_it(launch, stand_in):
+    def arguments():
+        x, weight = make_case(("e4m3", "nvfp4"), (1, 9, 128), 256, BF16)
+        out = store_for("dense").allocate(x.codes, (1, 9, 256), BF16)
+        return x, weight, None, PLAIN, out, x.codes.new_empty(256, 128), BF16, "hopper", False
+
+    first, second = arguments(), arguments()
+    launch(gemm, *first)
+    found, kept = launch(gemm, *second)
+    expansion = expand.Expansion.from_address(stand_in.launches[-2].parameter(0))
+    assert kept and (expansion.codes, expansion.out) == (second[1].codes.data_ptr(), second[5].data_ptr())
+    assert found == launch(gemm, *second, anew=True)[0]
 
 
 def test_tensors_that_were_one_may_come_apart(launch):

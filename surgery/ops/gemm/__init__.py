@@ -16,11 +16,10 @@ from surgery.cuda.launch import Launched
 from surgery.errors import OptionError
 from surgery.ops import store
 from surgery.ops.activation import epilogue_reference
-from surgery.ops.expand import expand
 from surgery.ops.gemm import hopper
 from surgery.ops.gemm.problem import Call, check_forms
 from surgery.ops.records import DENSE, PLAIN, Destination, Epilogue, LowRank, Operand, Store, Weight
-from surgery.ops.registry import Op, launches_directly
+from surgery.ops.registry import Op
 from surgery.options import CHOICES
 
 
@@ -64,25 +63,23 @@ class Gemm:
         low_rank: LowRank | None = None,
     ) -> Operand:
         """`[B, S, K]` to `[B, S, N]`. Reads `x.codes` if there are any, else `x.dense`."""
-        data, (codes, block_scales, scale, bias, uniform, expanded) = x.data, weight
-        batch, tokens, _ = data.shape
-        out = to.allocate(data, (batch, tokens, codes.shape[0]), self.dtype)
-        if not launches_directly(data):
-            _op.dispatch(x, weight, low_rank, epilogue, out, self.dtype, self.kernel, self.timed)
-            return out.operand
-        if expanded is None and block_scales is not None and x.codes is not None and x.block_scales is None:
-            # Apart from the GEMM, so that each of the two is a single launch.
-            weight = Weight(
-                codes, block_scales, scale, bias, uniform, expand(codes, block_scales, torch.uint8)
-            )
-        _op.launch(x, weight, low_rank, epilogue, out, self.dtype, self.kernel, self.timed)
+        data, codes, room = x.data, weight.codes, None
+        (batch, tokens, depth), columns = data.shape, codes.shape[0]
+        out = to.allocate(data, (batch, tokens, columns), self.dtype)
+        if self.kernel != "reference" and weight.expanded is None and _expands(x, weight):
+            room = data.new_empty(columns, depth)
+        _op.on(data)(x, weight, low_rank, epilogue, out, room, self.dtype, self.kernel, self.timed)
         return out.operand
+
+
+def _expands(x: Operand, weight: Weight) -> bool:
+    """Whether E4M3 input meets NVFP4 weights, which the op then expands into its `room`."""
+    return weight.block_scales is not None and x.codes is not None and x.block_scales is None
 
 
 def product_reference(x: Operand, weight: Weight) -> Tensor:
     """`scales x (x @ W.T) + bias` as FP32 `[B, S, N]`, unrounded."""
-    scales = weight.row_scales()
-    expands = x.codes is not None and x.block_scales is None and weight.block_scales is not None
+    scales, expands = weight.row_scales(), _expands(x, weight)
     if expands and weight.expanded is not None:
         matrix = formats.decode_e4m3(weight.expanded)
     elif expands:
@@ -106,6 +103,7 @@ def _reference(
     low_rank: LowRank | None,
     epilogue: Epilogue,
     out: Destination,
+    room: Tensor | None,
     dtype: torch.dtype,
     kernel: str,
     timed: bool,
@@ -117,11 +115,11 @@ def _reference(
     store.write_reference(epilogue_reference(y.to(dtype), epilogue), out)
 
 
-def _launch(*arguments: Any) -> Launched | None:
+def _launch(*arguments: Any) -> list[Launched] | None:
     from surgery.ops.gemm import select  # imports Triton, which a CPU build of torch lacks
 
-    *call, kernel, timed = arguments
-    return select.run(Call(*call), kernel, timed)
+    x, weight, low_rank, epilogue, out, room, dtype, kernel, timed = arguments
+    return select.run(Call(x, weight, low_rank, epilogue, out, dtype), room, kernel, timed)
 
 
-_op = Op("gemm", _reference, _launch, store.WRITTEN)
+_op = Op("gemm", _reference, _launch, (*store.WRITTEN, "room"))

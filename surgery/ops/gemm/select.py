@@ -4,10 +4,12 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from surgery import formats
 from surgery.cuda import driver, recording
 from surgery.cuda.launch import Launched
+from surgery.ops import expand
 from surgery.ops.gemm import agreement, cublas, hopper, triton, tuning
 from surgery.ops.gemm.methods import Method
 from surgery.ops.gemm.problem import Call, check_weight, checked, route_of
@@ -45,12 +47,22 @@ class _Choice(NamedTuple):
     shape: tuning.Shape | None  # None: the rule decides
 
 
-def run(call: Call, kernel: str, timed: bool) -> Launched | None:
-    check_weight(call.weight)
+def run(call: Call, room: Tensor | None, kernel: str, timed: bool) -> list[Launched] | None:
+    """`room` takes the weight's expansion."""
+    weight = call.weight
+    check_weight(weight)
     call = checked(call)
-    request = _request(call)
+    request, expansion = _request(call), []
     if not request.rows:
         return None
+    if room is not None and weight.block_scales is not None:
+        expansion = [expand.launch(weight.codes, weight.block_scales, None, room)]
+        call = call._replace(weight=weight._replace(expanded=room))
+    product = _multiply(call, request, kernel, timed)
+    return None if product is None else [*filter(None, expansion), product]
+
+
+def _multiply(call: Call, request: _Request, kernel: str, timed: bool) -> Launched | None:
     methods, contenders, shape = _choice(request, kernel, timed)
     name = tuning.DEFAULT if shape is None else tuning.known(shape)
     if name in methods or shape is None:
