@@ -13,7 +13,8 @@ sections (all but `report` if none is named):
   offload    group offload with a stream: time and peak memory
   kernels    each memory-bound kernel against a device copy
   attention  our attention kernels against cuDNN's FP8 and BF16 ones, with errors
-  convert    `surgery convert` against cp + sync, and its peak memory (no GPU; 25 GB of disk)
+  optimize   `surgery.optimize` on FLUX: time, and peak memory over the BF16 model
+  convert    `surgery convert`, also with --format, against cp + sync, and its peak memory (40 GB of disk)
   report     measures nothing: tables and a chart from earlier results
 
 examples:
@@ -38,7 +39,7 @@ from benchmark.results import DeviceLost, Results
 from benchmark.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[1]
-SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "convert")
+SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "optimize", "convert")
 
 
 def parse() -> argparse.Namespace:

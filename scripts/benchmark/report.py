@@ -17,6 +17,9 @@ SIXTEEN_BIT_LABELS = {
     "expanded_graph": "ours + graph, expanded",
     "own_attention": "ours + our BF16 attention",
     "stock_attention": "ours, with diffusers' attention",
+    "runtime_scales": "ours, input scales removed",
+    "fp8_from_bf16": "ours, from BF16 with format=fp8",
+    "fp8_from_bf16_spared": "ours, from BF16 with format=fp8, the peers' blocks spared",
 }
 EIGHT_BIT_LABELS = {
     "torchao_cudnn": "torchao FP8 + cuDNN's FP8 attention",
@@ -37,6 +40,7 @@ LISTS = {
     "agreement": ("Fused against unfused", "cosine sites least_equal_codes largest_dense_error"),
     "lora": ("LoRA", "plain_ms ms cost"),
     "offload": ("Offload", "plain_ms ms cost peak_gb reserved_gb"),
+    "optimize": ("Quantizing in memory", "seconds extra_gb extra_reserved_gb freed_gb weight_error"),
     "convert": ("Conversion", "gb seconds copy_seconds ratio peak_gb load_peak_gb"),
 }
 

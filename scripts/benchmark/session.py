@@ -8,7 +8,7 @@ import torch
 
 import surgery
 
-from . import baseline, breakdown, conversion, models, steps, warming, workflows
+from . import baseline, breakdown, conversion, models, steps, uncalibrated, warming, workflows
 from .family import Family
 from .results import Record, Results
 from .runner import release_memory
@@ -53,6 +53,8 @@ def run(settings: Settings, sections: list[str], results: Results, *, warm: bool
                 family.drop_all()
     else:
         _kernels(settings, sections, results)
+    if "optimize" in sections:
+        uncalibrated.optimizing(settings, results)
     if "convert" in sections:
         conversion.conversion(settings, results)
 

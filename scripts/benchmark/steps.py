@@ -1,6 +1,6 @@
 """The sections that time whole steps: beside the peers, and as a ladder of our own fusions."""
 
-from . import models, timing
+from . import models, timing, uncalibrated
 from .family import MIN_COSINE_SAME_WEIGHTS, Family
 from .peers import PEERS, TORCHAO, TORCHAO_CUDNN, Peers
 from .results import Record, checked
@@ -21,7 +21,7 @@ OURS: dict[str, Options] = {
     "own_attention": {"stock_attention": False},  # the default's timing, so it is listed only on request
     "stock_attention": {"stock_attention": True},
 }
-ROWS = (*PEERS, *OURS)
+ROWS = (*PEERS, *OURS, *uncalibrated.ROWS)
 SHORT_ROWS = ("graph", *(row for row in OURS if "expanded" in row))
 QUICK_CASE, QUICK_ROWS = "flux_512", ("default", "no_replay")
 
@@ -44,7 +44,7 @@ SHORT_RUNGS = {
 
 
 def usual_rows(case: str) -> list[str]:
-    left_out = {"own_attention"}
+    left_out = {"own_attention", *uncalibrated.ROWS} - set(uncalibrated.usual_rows(case))
     if case != QUICK_CASE:
         left_out.add("no_replay")
     if models.CASES[case].tokens > models.LONG_TOKENS:
@@ -70,12 +70,14 @@ def steps(family: Family) -> None:
         for row in rows:
             if row in PEERS:
                 results.attempt(("steps", case, row), peers.measure, case, row)
+            elif row in uncalibrated.ROWS:
+                results.attempt(("steps", case, row), uncalibrated.measure, family, case, row)
             else:
                 results.attempt(("steps", case, row), family.measure, case, OURS[row])
             peers.calls.pop((case, "bf16_compiled"), None)  # its graph holds memory
         # The chip warms up over a run. Timed before and after our rows, the faster figure counts.
         for peer in (TORCHAO, TORCHAO_CUDNN):
-            if (case, peer) in peers.calls and results.value("steps", case, peer) and set(rows) & set(OURS):
+            if (case, peer) in peers.calls and results.value("steps", case, peer) and set(rows) - set(PEERS):
                 results.attempt(("steps", case, f"{peer}_again"), peers.measure, case, peer)
         peers.calls.clear()
 

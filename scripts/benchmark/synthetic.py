@@ -5,8 +5,9 @@ import json
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ def export(
     out: Path,
     *,
     attention: bool = True,
+    input_scales: bool = True,
     shard_bytes: int = SHARD_BYTES,
 ) -> Path:
     """Max-calibrates a stock `model` on one small step and writes it quantized; `model` is unchanged."""
@@ -56,7 +58,11 @@ def export(
         if attention:
             yield from ((key, amax[key]) for key in _attention_keys(model, architecture))
 
-    return _write(model, architecture, out, tensors(), attention, shard_bytes)
+    def kept(named: Named) -> Named:
+        return ((key, tensor) for key, tensor in named if input_scales or not key.endswith(".input_scale"))
+
+    layout = kept(_layout(model, architecture, attention))
+    return _write(model, architecture, out, layout, kept(tensors()), shard_bytes)
 
 
 def round_weights(model: nn.Module, architecture: Architecture) -> None:
@@ -101,7 +107,12 @@ def export_quickly(
         if attention:
             yield from ((key, amax.bfloat16()) for key in _attention_keys(model, architecture))
 
-    return _write(model, architecture, out, tensors(), attention, shard_bytes)
+    return _write(model, architecture, out, _layout(model, architecture, attention), tensors(), shard_bytes)
+
+
+def unquantized(architecture: Architecture) -> Architecture:
+    """The same model with every module spared, whose export is a plain BF16 folder."""
+    return replace(architecture, spared=tuple(dict(build(architecture, "meta").named_children())))
 
 
 def _linears(model: nn.Module, architecture: Architecture) -> dict[str, nn.Linear]:
@@ -232,18 +243,19 @@ def _write(
     model: Any,
     architecture: Architecture,
     out: Path,
-    tensors: Iterable[tuple[str, Tensor]],
-    attention: bool,
+    layout: Named,
+    tensors: Named,
     shard_bytes: int,
 ) -> Path:
     out.mkdir(parents=True, exist_ok=True)
     config = json.loads(model.to_json_string())
-    config["quantization_config"] = _quantization_config(model, architecture)
+    if _linears(model, architecture):
+        config["quantization_config"] = _quantization_config(model, architecture)
     (out / "config.json").write_text(json.dumps(config, indent=4))
 
     shards: dict[int, dict[str, Tensor]] = defaultdict(dict)
     index = filled = total = 0
-    for key, like in _layout(model, architecture, attention):
+    for key, like in layout:
         if filled and filled + like.nbytes > shard_bytes:
             index, filled = index + 1, 0
         shards[index][key] = like

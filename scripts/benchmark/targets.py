@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from . import uncalibrated
 from .models import CASES
 from .peers import PEERS
 from .results import Key, Record, Results
@@ -83,6 +84,16 @@ def targets(results: Results) -> Iterator[Target]:
     for case, bound in (("flux_2048", 2.0), ("wan_32760", 1.8)):
         yield speedup(case, "aim, 8-bit + graph", EIGHT_BIT, "bf16_compiled", bound)
 
+    for case in uncalibrated.CASES:
+        cost = value("steps", case, uncalibrated.RUNTIME_SCALES, "cost")
+        yield Target(f"{case}: cost of run-time scales", cost, "<=", 0.06)
+        yield speedup(case, "format=fp8", [uncalibrated.FROM_BF16], "torchao_fp8", 1.15)
+    yield Target("optimize: seconds", value("optimize", "flux", "fp8", "seconds"), "<=", 5)
+    for format in ("fp8", "nvfp4"):
+        yield Target(
+            f"optimize to {format}: GB over BF16", value("optimize", "flux", format, "extra_gb"), "<=", 2
+        )
+
     for family, bound in (("flux", 7.2), ("wan", 12.0)):
         yield Target(f"{family}: weights, GB", value("weights", family, "packed", "gb"), "<=", bound)
         cosines = [value("agreement", family, mode, "cosine") for mode in ("fp8", "nvfp4", "bf16")]
@@ -117,4 +128,6 @@ def targets(results: Results) -> Iterator[Target]:
     yield Target("convert: peak at 40 blocks / at 4", ratio(*peaks), "<=", 1.1)
     loading, size = (value("convert", "wan", "all blocks", field) for field in ("load_peak_gb", "gb"))
     yield Target("load: host memory beyond the weights, GB", loading and size and loading - size, "<=", 2)
+    yield Target("convert to fp8 / (cp + sync)", value("convert", "flux", "to fp8, cpu", "ratio"), "<=", 4)
+    yield Target("convert to fp8: peak, GB", value("convert", "flux", "to fp8, cpu", "peak_gb"), "<=", 3)
     yield Target("surgery --help, seconds", value("convert", "surgery --help", "start", "seconds"), "<=", 0.5)

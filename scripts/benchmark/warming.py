@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from . import breakdown, models, peers, steps, timing, trees
+from . import breakdown, models, peers, steps, timing, trees, uncalibrated
 from .family import Family
 from .results import Results
 from .runner import DEFAULTS, Options
@@ -28,7 +28,7 @@ MAX_PROCESSES = 18
 class Job(NamedTuple):
     tree: trees.Tree
     case: str
-    subject: str  # a compiled peer, or one of our activation modes
+    subject: str  # a compiled peer, an uncalibrated row, or one of our activation modes
 
 
 def plan(settings: Settings, sections: list[str], results: Results) -> list[Job]:
@@ -43,6 +43,8 @@ def plan(settings: Settings, sections: list[str], results: Results) -> list[Job]
                 row for row in steps.rows_of(settings, case) if ("steps", case, row) not in results.records
             ]
             jobs += [Job(ours, case, row) for row in rows if row in peers.COMPILED]
+            if settings.blocks is None:
+                jobs += [Job(ours, case, row) for row in rows if row in uncalibrated.ROWS[:2]]
     if settings.blocks is None and "agreement" in sections:
         small = [case for case in settings.cases if case in steps.SMALL_CASES.values()]
         jobs += [Job(ours, case, mode) for case in small for mode in ("nvfp4", "bf16")]
@@ -64,6 +66,9 @@ def warm(settings: Settings, sections: list[str], case: str, subject: str) -> No
         with tempfile.TemporaryDirectory(dir=settings.work) as work:
             family = Family(name, replace(settings, blocks=1, work=Path(work)), Results())
             family.prepare()
+            if subject in uncalibrated.ROWS:
+                uncalibrated.ready(family, case, subject)
+                return
             runner = family.ours
         for options in _distinct_options(settings, sections, case) if subject == "auto" else []:
             runner.ready(case, options)

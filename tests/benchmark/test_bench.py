@@ -4,17 +4,19 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from scripts.benchmark import breakdown, chart, models, report, steps
+from scripts.benchmark import breakdown, chart, models, report, steps, uncalibrated
 from scripts.benchmark.family import Family
 from scripts.benchmark.results import Results
 from scripts.benchmark.settings import Settings
 from scripts.benchmark.targets import targets
+from surgery.runtime.loaded import loaded
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -78,6 +80,18 @@ def test_a_row_that_raises_loses_no_other(family, monkeypatch):
     assert "int2" in saved["graph"]["error"] and saved["default"]["ms"] > 0 and saved["fp8_graph"]["ms"] > 0
 
 
+def test_the_uncalibrated_rows_have_models_of_their_own(family):
+    def layers(row):
+        return loaded(uncalibrated.ready(family, "wan_1560", row).model).plan.layers
+
+    static = loaded(family.ours.model).plan.layers
+    assert layers("runtime_scales") == tuple(replace(layer, calibrated=False) for layer in static)
+    assert len(layers("fp8_from_bf16")) == 3 * len(static) == 3 * len(layers("fp8_from_bf16_spared"))
+    for row in uncalibrated.ROWS:
+        record = uncalibrated.measure(family, "wan_1560", row)
+        assert 0 < record["block_error"] < 0.1 and ("cost" in record) == (row == "runtime_scales")
+
+
 def test_the_quick_form_compiles_ahead_and_times_two_rows(tmp_path):
     done = bench("--quick", "--tiny", "--device", "cpu", "--json", tmp_path / "bench.json")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -90,7 +104,8 @@ def test_the_quick_form_compiles_ahead_and_times_two_rows(tmp_path):
 
 def test_leaving_out_the_peers_adds_no_row(tmp_path):
     settings = Settings(torch.device("cpu"), tmp_path, ("wan_32760",), peers=False)
-    assert steps.rows_of(settings, "wan_32760") == ["default", "fp8_graph", "int8_graph", "stock_attention"]
+    calibrated = ["default", "fp8_graph", "int8_graph", "stock_attention"]
+    assert steps.rows_of(settings, "wan_32760") == [*calibrated, *uncalibrated.ROWS]
     assert "no_replay" in steps.rows_of(settings, "flux_512")
 
 
