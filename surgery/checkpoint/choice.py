@@ -65,8 +65,8 @@ class Request:
             if covered := names.match(_with_children([own]))[0]:
                 ignored |= covered
                 matched.add(pattern)
-        blocks = _main_blocks(model)
-        wanted = [name for name in model.linears if block_of(name, blocks) and name not in ignored]
+        blocks, spared = set(model.blocks), ignored | model.sensitive
+        wanted = [name for name in model.linears if block_of(name, blocks) and name not in spared]
         return Choice(
             self.format,
             linears=tuple(name for name in wanted if not model.linears[name][1] % BLOCK),
@@ -96,10 +96,3 @@ class Request:
 
 def _with_children(patterns: list[str]) -> list[str]:
     return [*patterns, *(f"{pattern}.*" for pattern in patterns)]
-
-
-def _main_blocks(model: Architecture) -> set[str]:
-    """Those nearest to the root. The others belong to an embedder, and are small and sensitive."""
-    depths = {block: sum(not part.isdigit() for part in block.split(".")) for block in model.blocks}
-    nearest = min(depths.values(), default=0)
-    return {block for block, depth in depths.items() if depth == nearest}

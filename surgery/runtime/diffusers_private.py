@@ -19,11 +19,6 @@ def register_like(block: type, stock: type) -> None:
     TransformerBlockRegistry.register(block, dataclasses.replace(TransformerBlockRegistry.get(stock)))
 
 
-def kept_in_fp32(model: Any) -> list[str]:
-    """The names of the modules that `from_pretrained` does not cast."""
-    return list(model._keep_in_fp32_modules or ())
-
-
 def active_backend() -> Any:
     return _AttentionBackendRegistry._active_backend
 

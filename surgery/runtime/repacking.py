@@ -22,7 +22,6 @@ from surgery.errors import CheckpointError, OptionError
 from surgery.options import Options
 from surgery.runtime import stock
 from surgery.runtime.configure import check_model
-from surgery.runtime.diffusers_private import kept_in_fp32
 from surgery.runtime.hooks import is_bare
 from surgery.runtime.layout import find
 from surgery.runtime.loaded import execution_device
@@ -53,7 +52,7 @@ class Repacking:
             tensors = self._own_tensors()
             self.device, self.dtype = execution_device(model), self._dtype()
             self._refuse_watchers()
-        swap_modules(twin, plan, options, kept_in_fp32(model))  # a rehearsal, for what the engine refuses
+        swap_modules(twin, plan, options, ())  # a rehearsal, for what the engine refuses
         check_model(twin, options, self.device, self.dtype)
 
         self.maxima = {name: rounding.row_maxima(tensors[f"{name}.weight"]) for name in self.choice.linears}
@@ -74,7 +73,7 @@ class Repacking:
                 for layer in self.plan.layers:
                     tensors |= {f"{layer.name}.{leaf}": x for leaf, x in self._quantized(layer).items()}
                     for name in {part.name for part in layer.segments if last_reader[part.name] is layer}:
-                        self._release(find(self.model, name))
+                        _release(find(self.model, name))
             except BaseException as error:
                 error.add_note(f"The {type(self.model).__name__} may have lost weights. Load it again.")
                 raise
@@ -92,10 +91,7 @@ class Repacking:
         return tensors
 
     def _dtype(self) -> torch.dtype:
-        """That of the block linears, apart from those that the class keeps in FP32."""
-        kept = set(kept_in_fp32(self.model))
-        names = [name for name in self.choice.linears if kept.isdisjoint(name.split("."))]
-        dtypes = {find(self.model, name).weight.dtype: name for name in names}
+        dtypes = {find(self.model, name).weight.dtype: name for name in self.choice.linears}
         if len(dtypes) > 1:
             found = " and ".join(f"{name} is {dtype}" for dtype, name in dtypes.items())
             raise OptionError(f"{found}. Cast the model to one dtype.")
@@ -149,10 +145,6 @@ class Repacking:
             tensors["dtype_marker"] = scales.new_zeros(1)
         return tensors | {"weight_scale_bits": formats.to_bits(scales)}
 
-    def _release(self, linear: nn.Linear) -> None:
-        """Frees the dense weight. The swap takes the packed layer's dtype from what stands in its place."""
-        linear.weight = nn.Parameter(torch.empty(linear.weight.shape, dtype=self.dtype, device="meta"))
-
     def _folded(self, rule: TableRule) -> Tensor:
         table = self.model.get_parameter(rule.source).to(torch.float32, copy=True).reshape(rule.rows, -1)
         for row in rule.scale_rows:
@@ -169,7 +161,7 @@ class Repacking:
         config = make_config(self.plan, self.structure.settings, self.origin, Checksums("", "", {}, {}))
         quantizer = SurgeryQuantizer(SurgeryConfig(**config.to_dict()), self.options, pre_quantized=True)
         quantizer.stored, quantizer.from_memory = frozenset(contents(self.plan, self.structure)), True
-        quantizer.preprocess_model(model, keep_in_fp32_modules=kept_in_fp32(model))
+        quantizer.preprocess_model(model)
         for name, tensor in tensors.items():
             owner, _, leaf = name.rpartition(".")
             dtype = model.get_parameter(name).dtype
@@ -177,6 +169,11 @@ class Repacking:
         model.hf_quantizer = quantizer
         model.register_to_config(quantization_config=quantizer.quantization_config)
         quantizer.finish(model.eval())
+
+
+def _release(linear: nn.Linear) -> None:
+    """Frees the dense weight, and leaves its shape and dtype for the swap to read."""
+    linear.weight = nn.Parameter(linear.weight.to("meta"))
 
 
 def _rows(tensor: Tensor, segment: Segment) -> Tensor:

@@ -6,7 +6,9 @@ import torch
 import surgery
 from surgery.checkpoint.cache import ensure_converted
 from surgery.checkpoint.check import check
+from surgery.checkpoint.choice import Request
 from surgery.checkpoint.convert import convert
+from surgery.checkpoint.model.from_class import describe_class
 from surgery.errors import CheckpointError, OptionError
 from tests.checkpoint.editing import (
     copy_of,
@@ -188,6 +190,22 @@ def test_a_pipelines_controlnet_is_quantized_too(tmp_path, converted):
     flux_controlnet_pipeline().save_pretrained(tmp_path / "pipeline")
     out = converted(tmp_path / "pipeline", format="fp8")
     assert quantized_linears(out / "controlnet") and quantized_linears(out / "transformer") and check(out).ok
+
+
+@pytest.mark.parametrize(
+    ("model_class", "chosen", "spared"),
+    [
+        ("Flux3Transformer2DModel", "mode_blocks.image.0.", None),
+        ("HunyuanVideoTransformer3DModel", "single_transformer_blocks.0.", "context_embedder."),
+        ("Kandinsky5Transformer3DModel", "text_transformer_blocks.0.", "text_modulation"),
+    ],
+)
+def test_blocks_in_containers_count_but_not_embedders_or_fp32_parts(model_class, chosen, spared):
+    model = describe_class(model_class, {}, "config.json")
+    linears = Request("fp8").choose(model, "").linears
+    assert any(name.startswith(chosen) for name in linears)
+    if spared:
+        assert any(spared in name for name in model.linears) and not any(spared in name for name in linears)
 
 
 @pytest.mark.parametrize("name", generic.GENERIC)

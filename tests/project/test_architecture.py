@@ -29,6 +29,8 @@ NAMES_A_FAMILY = {
 TORCH_PRIVATE, DIFFUSERS_PRIVATE = "surgery/torch_private.py", "surgery/runtime/diffusers_private.py"
 # These begin with an underscore, but are documented by namedtuple and ctypes, or are ours.
 NOT_PRIVATE = {"_replace", "_make", "_fields", "_asdict", "_type_", "_surgery", "_binding"}
+# `checkpoint` cannot import from `runtime`, and must know which linears a class keeps in FP32.
+ALSO_PRIVATE = {"surgery/checkpoint/model/from_class.py": {"_keep_in_fp32_modules"}}
 
 
 def module_name(path):
@@ -151,7 +153,7 @@ def stray_private_names(tree):
         for home, names in homes.items():
             if path != home:
                 found |= names & spelled_names(source) - plain_functions(source)
-        faults += [f"{path} uses {name}" for name in sorted(found)]
+        faults += [f"{path} uses {name}" for name in sorted(found - ALSO_PRIVATE.get(path, set()))]
     return faults
 
 

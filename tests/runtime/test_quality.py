@@ -11,7 +11,7 @@ from tests.runtime.models import error, run
 from tests.support import scenes
 
 PSNR = {"fp8": 40.0, "nvfp4": 34.5}
-STEP_ERROR = {"fp8": 1, "nvfp4": 1}
+STEP_ERROR = {"fp8": 0.015, "nvfp4": 0.029}  # a tenth over what they have
 
 
 @pytest.fixture(params=PSNR)
@@ -30,18 +30,19 @@ def test_the_videos_stay_close_to_those_of_bf16(packed):
     assert psnr >= PSNR[format]
 
 
-def test_one_step_of_a_short_clip_stays_close(packed, device):
+def test_one_step_of_a_short_clip_stays_close(packed):
     """The slice of the test above that a CPU has time for: two frames, half way through denoising."""
     format, folder = packed
-    dtype, given = torch.float32 if device == "cpu" else torch.bfloat16, scenes.samples()
+    given = scenes.samples()
     noisy = torch.lerp(given["unquantized"].float(), given["latents"].float(), 0.5)[:, :, :2]
     inputs = dict(
-        hidden_states=noisy, encoder_hidden_states=given["prompt_embeds"], timestep=torch.full([4], 500)
+        hidden_states=noisy,
+        encoder_hidden_states=given["prompt_embeds"].float(),
+        timestep=torch.full([4], 500),
     )
-    stock = diffusers.WanTransformer3DModel.from_pretrained(scenes.SCENES / "transformer", dtype=torch.float32)
-    expected = run(stock, {name: x.float() for name, x in inputs.items()})
-    model = surgery.load_transformer(folder, device=device, dtype=dtype, activations="fp8")
+    stock = diffusers.WanTransformer3DModel.from_pretrained(
+        scenes.SCENES / "transformer", dtype=torch.float32
+    )
+    model = surgery.load_transformer(folder, device="cpu", dtype=torch.float32, activations="fp8")
     assert sum(len(layer.segments) for layer in loaded(model).plan.layers) == 50
-    found = run(model, {name: x.to(device, dtype) for name, x in inputs.items()})
-    print(error(found, expected))
-    assert error(found, expected) <= STEP_ERROR[format]
+    assert error(run(model, inputs), run(stock, inputs)) <= STEP_ERROR[format]

@@ -55,6 +55,7 @@ class Architecture:
     tied: dict[str, tuple[str, ...]] = field(default_factory=dict)  # all the names of a tensor with several
     attention: list[str] = field(default_factory=list)
     borrowed: set[str] = field(default_factory=set)  # the parts that its pipeline takes from another model
+    sensitive: set[str] = field(default_factory=set)  # linears in an embedder's blocks, or kept in FP32
     # The rest stays empty without a recipe.
     tables: dict[str, TableRule] = field(default_factory=dict)
     folded: set[str] = field(default_factory=set)  # the tensors that `tables` replace

@@ -15,6 +15,7 @@ from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.findings import fault
 from surgery.checkpoint.model.architecture import Architecture
 from surgery.checkpoint.model.config_values import check_arguments
+from surgery.checkpoint.model.names import block_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -61,7 +62,7 @@ def describe_class(name: object, config: dict[str, Any], file: Path | str) -> Ar
         model.tensors[key] = tuple(tensor.shape)
         if dtype := _INTEGER_DTYPES.get(str(tensor.dtype)):
             model.dtypes[key] = dtype
-    model.borrowed = _borrowed(stock)
+    model.borrowed, model.sensitive = _borrowed(stock), _sensitive(stock, model)
     return model
 
 
@@ -116,6 +117,20 @@ def _borrowed(stock: Any) -> set[str]:
     if lend is not None and list(inspect.signature(lend).parameters) == ["controlnet", "transformer"]:
         lend(stock, Lender())
     return names
+
+
+def _sensitive(stock: Any, model: Architecture) -> set[str]:
+    """A block is an embedder's if anything but containers lies between it and the model."""
+    from torch import nn
+
+    def is_embedded(block: str) -> bool:
+        parents = itertools.accumulate(block.split(".")[:-1], "{}.{}".format)
+        return not all(
+            isinstance(stock.get_submodule(name), nn.ModuleList | nn.ModuleDict) for name in parents
+        )
+
+    embedded, in_fp32 = set(filter(is_embedded, model.blocks)), set(stock._keep_in_fp32_modules or ())
+    return {name for name in model.linears if block_of(name, embedded) or in_fp32 & set(name.split("."))}
 
 
 def _blocks(module: "nn.Module", prefix: str) -> list[str]:
