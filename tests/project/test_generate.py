@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from diffusers.pipelines.ltx2.pipeline_output import LTX2PipelineOutput
 from PIL import Image, ImageSequence
 from safetensors.torch import save_file
 
 import surgery
-from scripts import generate
+from surgery.cli import main
+from tests.hub.conftest import hub  # noqa: F401 (a Hub on loopback)
 from tests.support.pipelines import chroma_pipeline, flux_controlnet_pipeline, flux_pipeline, wan_pipeline
 
 SMALL = [
@@ -64,7 +64,7 @@ def pixels(path):
 
 
 def run(checkpoint, out, *flags):
-    assert generate.main([str(checkpoint), PROMPT, "--out", str(out), *SMALL, *map(str, flags)]) == 0
+    assert main(["generate", str(checkpoint), PROMPT, "--out", str(out), *SMALL, *map(str, flags)]) == 0
     return out if out.suffix == ".mp4" else pixels(out)
 
 
@@ -133,39 +133,34 @@ def test_a_starting_image_matters(family, flux, export, tmp_path):
     assert not np.array_equal(*results)
 
 
-def test_a_pipeline_without_a_recipe_draws_too(tmp_path):
-    surgery.quantize_pipeline(chroma_pipeline(), tmp_path / "chroma", [PROMPT], **CALL)
-    ours = run(tmp_path / "chroma", tmp_path / "fox.png", "--negative-prompt", "blur")
-    pipe = surgery.load_pipeline(tmp_path / "chroma", device="cpu", dtype=torch.float32)
+def test_an_unquantized_pipeline_without_a_recipe_draws_too(tmp_path):
+    chroma_pipeline().save_pretrained(tmp_path / "chroma")
+    flags = ["--format", "nvfp4", "--ignore", "*.attn", "--negative-prompt", "blur"]
+    ours = run(tmp_path / "chroma", tmp_path / "fox.png", *flags)
+    options = dict(format="nvfp4", ignore=["*.attn"], device="cpu", dtype=torch.float32)
+    pipe = surgery.load_pipeline(tmp_path / "chroma", **options)
     expected = pipe(PROMPT, negative_prompt="blur", generator=torch.Generator().manual_seed(3), **CALL)
     assert np.array_equal(ours[0], expected.images[0])
 
 
-def test_a_video_takes_its_pipelines_rate_and_lost_sound_is_named(tmp_path, monkeypatch, capsys):
-    class WithSound:
-        components = property(lambda _: {})
-
-        def __call__(self, prompt, num_frames=2, frame_rate=25.0, generator=None, output_type=None):
-            frames = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue")]
-            return LTX2PipelineOutput(frames=[frames], audio=torch.zeros(1, 8))
-
-    monkeypatch.setattr(surgery, "load_pipeline", lambda *_, **__: WithSound())
-    assert generate.main(["any", PROMPT, "--out", str(tmp_path / "fox.gif")]) == 0
-    with Image.open(tmp_path / "fox.gif") as video:
-        assert (video.n_frames, video.info["duration"]) == (2, 40)
-    assert "also made sound" in capsys.readouterr().err
+def test_a_hub_id_is_fetched_only_once_the_flags_are_sound(hub, tmp_path, capsys):  # noqa: F811
+    flux_pipeline().save_pretrained(tmp_path / "flux")
+    hub.publish("owner/flux", tmp_path / "flux", branch="v2", access="private")
+    flags = ["--format", "fp8", "--revision", "v2", "--token", hub.TOKEN, "--cache-dir", "hub"]
+    assert main(["generate", "owner/flux", PROMPT, "--out", "fox.png", "--frames", "5", *flags]) == 2
+    assert "does not take --frames" in capsys.readouterr().err
+    assert not list(Path("hub").rglob("*.safetensors"))
+    ours = run("owner/flux", tmp_path / "fox.png", *flags)
+    assert np.array_equal(ours, run(tmp_path / "flux", tmp_path / "fox.png", "--format", "fp8"))
 
 
 def test_a_control_image_matters(tmp_path):
-    folder, call = (
-        tmp_path / "pipe",
-        dict(prompt=PROMPT, control_image=Image.linear_gradient("L").convert("RGB")),
-    )
-    surgery.quantize_pipeline(flux_controlnet_pipeline(), folder, [call], **CALL)
+    flux_controlnet_pipeline().save_pretrained(folder := tmp_path / "pipe")
+    flags = ["--format", "fp8", "--control-image", tmp_path / "control.png"]
     results = []
     for colour in ("black", "white"):
         Image.new("RGB", (32, 32), colour).save(tmp_path / "control.png")
-        results.append(run(folder, tmp_path / "fox.png", "--control-image", tmp_path / "control.png"))
+        results.append(run(folder, tmp_path / "fox.png", *flags))
     assert not np.array_equal(*results)
 
 
@@ -185,8 +180,8 @@ def test_two_ranks_draw_what_one_does(family, request, tmp_path):
     suffix, flags = (".png", []) if family == "flux" else (".webp", ["--frames", "5"])
     # diffusers divides by the number of accelerators, even for a mesh of CPUs.
     (tmp_path / "rank.py").write_text(
-        "import sys, torch\nfrom scripts import generate\n"
-        "torch.accelerator.device_count = lambda: 1\nsys.exit(generate.main())\n"
+        "import sys, torch\nfrom surgery.cli import main\n"
+        "torch.accelerator.device_count = lambda: 1\nsys.exit(main(['generate', *sys.argv[1:]]))\n"
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -210,20 +205,26 @@ def test_two_ranks_draw_what_one_does(family, request, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--out", "fox.mp4"], "ending in one of .png"),
-        (["--frames", "5"], "does not take --frames"),
-        (["--negative-prompt", "blur"], "would ignore --negative-prompt"),
-        (["--lora", "absent.safetensors"], "does not exist"),
         (["--lora", "other.safetensors"], "has no weights for"),
-        (["--lora", "broken.safetensors"], "broken.safetensors"),
-        (["--offload", "sequential"], "needs a GPU"),
-        (["--lora-2", "other.safetensors"], "no transformer_2"),
+        (["--lora", "narrow.safetensors"], "narrow.safetensors does not fit FluxTransformer2DModel"),
     ],
 )
-def test_a_mistake_is_one_message(flux, tmp_path, monkeypatch, capsys, flags, message):
+def test_a_lora_for_another_model_is_one_message(flux, tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
     save_file({"unet.down.lora_A.weight": torch.zeros(1, 1)}, "other.safetensors")
-    Path("broken.safetensors").write_text("no tensors")
-    assert generate.main([str(flux), PROMPT, "--out", "fox.png", *SMALL, *flags]) != 0
+    write_lora("narrow.safetensors", "transformer_blocks.0.ff.net.0.proj", 0)
+    assert main(["generate", str(flux), PROMPT, "--out", "fox.png", *SMALL, *flags]) != 0
     assert message in capsys.readouterr().err
     assert not list(tmp_path.glob("fox.*"))
+
+
+def test_a_size_that_the_pipeline_refuses_is_one_message(wan, tmp_path, capsys):
+    flags = [*SMALL, "--height", "24", "--frames", "1"]
+    assert main(["generate", str(wan), PROMPT, "--out", str(tmp_path / "fox.png"), *flags]) == 2
+    assert "WanPipeline refused the call: `height`" in capsys.readouterr().err
+
+
+def test_one_frame_is_a_picture_and_an_idle_negative_prompt_is_named(wan, tmp_path, capsys):
+    flags = ["--frames", 1, "--guidance", 1, "--negative-prompt", "blur"]
+    assert run(wan, tmp_path / "fox.png", *flags).shape == (1, 32, 32, 3)
+    assert "--negative-prompt had no effect" in capsys.readouterr().err

@@ -22,7 +22,7 @@ from surgery.checkpoint.files.components import convertible_components, listed_c
 from surgery.checkpoint.files.folders import CONFIG, INDEX
 from surgery.checkpoint.files.notices import is_notice
 from surgery.checkpoint.files.patience import LISTING_REQUESTS, Answer, default_timeout, in_time
-from surgery.checkpoint.files.tensors import PICKLES
+from surgery.checkpoint.files.tensors import PICKLES, WEIGHTS_STEM
 from surgery.checkpoint.findings import printable
 from surgery.errors import CheckpointError
 from surgery.resources import user_path
@@ -57,11 +57,12 @@ def resolve(
     local_files_only: bool = False,
     transformers_only: bool = False,
     without: Collection[str] = (),
+    configs_only: Collection[str] = (),
 ) -> Resolved:
     """Find `src` on disk, or else fetch what is needed of `owner/name[/folder or file]` from the Hub.
 
     With `transformers_only`, a pipeline's text encoders and VAE are not fetched; nor ever are the
-    components in `without`.
+    components in `without`, or the weights of those in `configs_only`.
     """
     text = os.fspath(src)
     if not text:
@@ -77,7 +78,7 @@ def resolve(
     target = PurePosixPath(*_inside(match["inside"]), *_inside(subfolder))
     with _plain_errors(text, match["repo"], revision, offline):
         repo = _Repo(match["repo"], revision, token, user_path(cache_dir) if cache_dir else None, offline)
-        target, needed = _choose(repo, target, transformers_only, without)
+        target, needed = _choose(repo, target, transformers_only, without, configs_only)
         notices = [
             name for name in repo.files if name.parent in (PurePosixPath(), target) and is_notice(name.name)
         ]
@@ -87,6 +88,12 @@ def resolve(
             f"The Hub cannot be reached ({repo.silence}). Using the cached {repo.id}.", stacklevel=2
         )
     return Resolved(root / target, root, repo.id, root.name)
+
+
+def in_repository(src: str | os.PathLike[str], repo_id: str | None) -> bool:
+    """Whether `src` would be fetched from that repository."""
+    match = HUB_ID.fullmatch(text := os.fspath(src))
+    return bool(match and match["repo"] == repo_id) and not os.path.exists(user_path(text))
 
 
 def _inside(folder: str | None) -> tuple[str, ...]:
@@ -193,7 +200,11 @@ class _Repo:
 
 
 def _choose(
-    repo: _Repo, target: PurePosixPath, transformers_only: bool, without: Collection[str]
+    repo: _Repo,
+    target: PurePosixPath,
+    transformers_only: bool,
+    without: Collection[str],
+    configs_only: Collection[str],
 ) -> tuple[PurePosixPath, list[PurePosixPath]]:
     """What to open, and the files that takes."""
     if target / INDEX in repo.files:
@@ -201,14 +212,16 @@ def _choose(
         # These names only select among the repository's own files; the check judges them.
         index = _read_index(repo, target / INDEX)
         for component in convertible_components(index) if transformers_only else listed_components(index):
-            if component not in without:
+            if component in configs_only:
+                needed += [name for name in repo.children(target / component) if name.name == CONFIG]
+            elif component not in without:
                 needed += _component_files(repo, target / component)
         return target, needed
 
     if target not in repo.files:
         files = _component_files(repo, target)
         weights = [name for name in files if name.suffix == ".safetensors"]
-        if any(name.name.startswith("diffusion_pytorch_model") for name in weights):
+        if weights and any(name.name.startswith(WEIGHTS_STEM) for name in files):
             return target, files
         if len(weights) != 1:
             below = [str(name) for name in repo.files if name.suffix == ".safetensors"]
@@ -218,15 +231,20 @@ def _choose(
                 + (
                     f"Name a folder or file, as in {repo.id}/NAME. It has {choices}."
                     if below
-                    else "It has no safetensors file."
+                    else "It has no safetensors file." + _about_gguf(repo.files)
                 )
             )
         target = weights[0]
     if target.suffix != ".safetensors":
         raise CheckpointError(
             f"{str(repo.id / target)!r} is not a safetensors file, and no other kind is read."
+            + _about_gguf([target])
         )
     return target, [target, *(name for name in repo.children(target.parent) if name.name == CONFIG)]
+
+
+def _about_gguf(names: list[PurePosixPath]) -> str:
+    return " GGUF files are not supported." * any(name.suffix == ".gguf" for name in names)
 
 
 def _read_index(repo: _Repo, index: PurePosixPath) -> dict[str, Any]:

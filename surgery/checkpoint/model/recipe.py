@@ -104,6 +104,12 @@ class InferRule:
     axis: int | None = None
     per: int = 1
 
+    def size(self, shape: tuple[int, ...] | None) -> int | None:
+        """What a tensor of this shape shows, before `per` divides it. None stands for a missing tensor."""
+        if self.axis is None:
+            return shape is not None
+        return shape[self.axis] if shape and self.axis < len(shape) else None
+
 
 @dataclass(frozen=True)
 class LayoutRule:
@@ -113,6 +119,14 @@ class LayoutRule:
     nibbles: Literal["low", "high"]
     scales: Literal["linear", "swizzled"]
     evidence: str
+
+
+@dataclass(frozen=True)
+class ConfigRule:
+    """The `config.json` that the authors' own code writes."""
+
+    model_class: str
+    keys: dict[str, str]  # diffusers' key for each of theirs that has one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +151,7 @@ class Recipe(Scope):
     stray: tuple[str, ...] = field(default=(), compare=False)
     original_endings: dict[str, str] = field(default_factory=dict, compare=False)  # second spellings
     original_layout: LayoutRule | None = field(default=None, compare=False)
+    original_config: ConfigRule | None = field(default=None, compare=False)
 
     def for_class(self, model_class: object) -> "Recipe | None":
         return next((r for r in (self, *self.variants.values()) if r.model_class == model_class), None)
