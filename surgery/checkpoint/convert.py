@@ -21,7 +21,7 @@ from surgery.checkpoint.findings import Findings, UnsoundCheckpoint, fault
 from surgery.checkpoint.format import checksums
 from surgery.checkpoint.format.card import write_card
 from surgery.checkpoint.format.config import make_config
-from surgery.checkpoint.format.records import Checksums, Config, Origin
+from surgery.checkpoint.format.records import Config, Origin
 from surgery.checkpoint.pack import Quantize, pack
 from surgery.checkpoint.plan import make_plan, with_uniform
 from surgery.checkpoint.report import Report, Summary, measure
@@ -155,17 +155,7 @@ class Conversion:
 
         source = self.sources[name]
         plan = with_uniform(plan, is_uniform) if source.choice else plan
-        integers = [tensor for tensor in written.tensors.values() if checksums.is_integer(tensor)]
-        sums = Checksums(
-            descriptors="",
-            identity=written.identity,
-            quick=checksums.by_block(
-                {tensor.name: checksums.sample(tensor) for tensor in integers}, plan.blocks
-            ),
-            full=checksums.by_block(
-                {tensor.name: written.checksums[tensor.name] for tensor in integers}, plan.blocks
-            ),
-        )
+        sums = checksums.for_config(written.tensors, written.checksums, plan.blocks)
         location = self.base.place_of(name, self.location) if self.base else self.location
         origin = Origin(
             layout=str(source.layout),

@@ -152,15 +152,9 @@ def _require_loadable(model: Any) -> None:
 
 def _record_checksums(content: dict[str, Any], tensors: dict[str, Stored]) -> None:
     """Into the `quantization_config` of a model that `optimize` packed."""
-    config, sums = read_config(content), _checksums(tensors)
-    integers = {name: tensor for name, tensor in tensors.items() if checksums.is_integer(tensor)}
-    recorded = replace(
-        config.checksums,
-        identity=hashing.of_json(sums),
-        quick=checksums.by_block({name: checksums.sample(t) for name, t in integers.items()}, config.blocks),
-        full=checksums.by_block({name: sums[name] for name in integers}, config.blocks),
-    )
-    content.update(replace(config, checksums=recorded).to_dict())
+    config = read_config(content)
+    sums = checksums.for_config(tensors, _checksums(tensors), config.blocks)
+    content.update(replace(config, checksums=sums).sealed().to_dict())
 
 
 def _checksums(tensors: dict[str, Stored]) -> dict[str, str]:

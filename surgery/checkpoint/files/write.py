@@ -39,7 +39,6 @@ class Pending:
 class Written:
     tensors: dict[str, Stored]
     checksums: dict[str, str]
-    identity: str  # the checksum of all the checksums
 
 
 def write_weights(
@@ -83,7 +82,7 @@ def write_weights(
         homes = {name: target.file.name for name, target in sorted(targets.items())}
         total = sum(tensor.nbytes for tensor in tensors)
         write_json(folder / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
-    return Written({tensor.name: targets[tensor.name] for tensor in tensors}, sums, identity)
+    return Written({tensor.name: targets[tensor.name] for tensor in tensors}, sums)
 
 
 def _split(folder: Path, tensors: list[Pending], shard_bytes: int) -> dict[Path, list[Pending]]:

@@ -5,10 +5,11 @@ dtype and sharding: `quick` reads little and is verified at every load, `full` r
 is verified by `check` and by the first load.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from surgery.checkpoint.files.hashing import new, of_json
 from surgery.checkpoint.files.tensors import Stored
+from surgery.checkpoint.format.records import Checksums
 from surgery.checkpoint.model.names import block_of
 
 OUTSIDE_BLOCKS = "model"
@@ -26,6 +27,13 @@ def by_block(checksums: Mapping[str, str], blocks: Iterable[str]) -> dict[str, s
     for name, checksum in checksums.items():
         found.setdefault(block_of(name, known) or OUTSIDE_BLOCKS, {})[name] = checksum
     return {block: of_json(members) for block, members in found.items()}
+
+
+def for_config(tensors: Mapping[str, Stored], sums: Mapping[str, str], blocks: Sequence[str]) -> Checksums:
+    """`sums` has the checksum of each tensor. That of the descriptors is left to `Config.sealed`."""
+    integers = [name for name, tensor in tensors.items() if is_integer(tensor)]
+    quick = by_block({name: sample(tensors[name]) for name in integers}, blocks)
+    return Checksums("", of_json(sums), quick, by_block({name: sums[name] for name in integers}, blocks))
 
 
 def with_dtypes(
