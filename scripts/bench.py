@@ -15,6 +15,7 @@ sections (all but `report` if none is named):
   attention  our attention kernels against cuDNN's FP8 and BF16 ones, with errors
   optimize   `surgery.optimize` on FLUX: time, and peak memory over the BF16 model
   convert    `surgery convert`, also with --format, against cp + sync, and its peak memory (40 GB of disk)
+  load       a first load, which verifies every byte; with --baseline, against that checkout's
   report     measures nothing: tables and a chart from earlier results
 
 examples:
@@ -39,7 +40,7 @@ from benchmark.results import DeviceLost, Results
 from benchmark.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[1]
-SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "optimize", "convert")
+SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "optimize", "convert", "load")
 
 
 def parse() -> argparse.Namespace:
@@ -72,8 +73,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}, report")
     if args.blocks is not None and args.blocks < 1:
         parser.error("--blocks must be at least 1")
-    if args.device.type != "cuda" and not args.tiny and set(args.sections) - {"convert", "report"}:
-        parser.error("without a GPU only `convert` and `report` run at full size; try --tiny")
+    if args.device.type != "cuda" and not args.tiny and set(args.sections) - {"convert", "load", "report"}:
+        parser.error("without a GPU only `convert`, `load` and `report` run at full size; try --tiny")
     if (args.resume or args.sections == ["report"]) and not args.json.is_file():
         parser.error(f"{args.json} does not exist; name the results with --json")
     if args.baseline and not (args.baseline / "surgery" / "__init__.py").is_file():

@@ -57,7 +57,11 @@ def read_prompts(path: Path) -> list[str]:
 def parameter_for(pipeline_class: type, setting: str) -> inspect.Parameter | None:
     """The parameter of the pipeline's call that takes a key of `PARAMETERS`."""
     accepted = inspect.signature(pipeline_class.__call__).parameters
-    return next((accepted[name] for name in PARAMETERS[setting] if name in accepted), None)
+    found = [accepted[name] for name in PARAMETERS[setting] if name in accepted]
+    # Where `guidance_scale` has no default, it serves only distilled models, and the others ignore it.
+    if setting == "guidance" and len(found) > 1 and found[0].default is None:
+        return found[1]
+    return next(iter(found), None)
 
 
 def call_arguments(pipeline_class: type, **settings: Any) -> dict[str, Any]:
@@ -90,6 +94,10 @@ def call_arguments(pipeline_class: type, **settings: Any) -> dict[str, Any]:
         scale = arguments.get("true_cfg_scale", accepted["true_cfg_scale"].default)
         if scale is not None and scale <= 1:
             raise OptionError(f"{kind} would ignore --negative-prompt, since its true_cfg_scale is {scale}.")
+    if arguments.get("true_cfg_scale", 1) > 1 and "negative_prompt" not in arguments:
+        raise OptionError(
+            f"{kind} heeds a --guidance above 1 only with a --negative-prompt, which may be a space."
+        )
     return arguments
 
 

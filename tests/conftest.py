@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT / "tests" / "data"
 RUNNING = pytest.StashKey[pytest.Item]()
 # How the package refuses FP8 on a GPU that has none.
-NO_FP8 = re.compile("has no FP8 (GEMM|tensor cores)|needs an Ada|this GPU runs 'bf16'|not activations='bf16'")
+NO_FP8 = re.compile("has no FP8 tensor cores|needs an Ada|this GPU runs 'bf16'|not activations='bf16'")
 
 
 def pytest_addoption(parser):

@@ -42,6 +42,7 @@ LISTS = {
     "offload": ("Offload", "plain_ms ms cost peak_gb reserved_gb"),
     "optimize": ("Quantizing in memory", "seconds extra_gb extra_reserved_gb freed_gb weight_error"),
     "convert": ("Conversion", "gb seconds copy_seconds ratio peak_gb load_peak_gb"),
+    "load": ("The first load", "seconds baseline_seconds ratio"),
 }
 
 

@@ -8,7 +8,7 @@ import torch
 
 import surgery
 
-from . import baseline, breakdown, conversion, models, steps, uncalibrated, warming, workflows
+from . import baseline, breakdown, conversion, first_load, models, steps, uncalibrated, warming, workflows
 from .family import Family
 from .results import Record, Results
 from .runner import release_memory
@@ -57,6 +57,8 @@ def run(settings: Settings, sections: list[str], results: Results, *, warm: bool
         uncalibrated.optimizing(settings, results)
     if "convert" in sections:
         conversion.conversion(settings, results)
+    if "load" in sections:
+        first_load.first_load(settings, results)
 
 
 def _prepare(families: list[Family], background: warming.Warming) -> list[Family]:

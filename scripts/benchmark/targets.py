@@ -123,11 +123,12 @@ def targets(results: Results) -> Iterator[Target]:
     yield Target("offload: cost", value("offload", "wan_32760", "group, stream", "cost"), "<=", 0.10)
 
     peaks = [value("convert", "wan", blocks, "peak_gb") for blocks in ("all blocks", "4 blocks")]
-    yield Target("convert / (cp + sync)", value("convert", "wan", "all blocks", "ratio"), "<=", 3)
+    yield Target("convert / (cp + sync)", value("convert", "wan", "all blocks", "ratio"), "<=", 1.5)
     yield Target("convert: peak, GB", peaks[0], "<=", 2)
     yield Target("convert: peak at 40 blocks / at 4", ratio(*peaks), "<=", 1.1)
     loading, size = (value("convert", "wan", "all blocks", field) for field in ("load_peak_gb", "gb"))
     yield Target("load: host memory beyond the weights, GB", loading and size and loading - size, "<=", 2)
+    yield Target("first load / the baseline's", value("load", "wan", "first", "ratio"), "<=", 1.3)
     yield Target("convert to fp8 / (cp + sync)", value("convert", "flux", "to fp8, cpu", "ratio"), "<=", 4)
     yield Target("convert to fp8: peak, GB", value("convert", "flux", "to fp8, cpu", "peak_gb"), "<=", 3)
     yield Target("surgery --help, seconds", value("convert", "surgery --help", "start", "seconds"), "<=", 0.5)

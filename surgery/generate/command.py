@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from surgery.calls import PARAMETERS, choose_device
+from surgery.calls import PARAMETERS, call_arguments, choose_device
 from surgery.checkpoint.files.components import TRANSFORMERS
 from surgery.errors import OptionError, SurgeryError
 from surgery.generate import output, ranks
 from surgery.generate.loras import Lora, find_loras, load_loras
 from surgery.generate.memory import advice_on_memory, check_offload, enable_offload, is_out_of_memory
-from surgery.generate.pipelines import Outline, arguments_for, read_outline
+from surgery.generate.pipelines import Outline, read_outline
 from surgery.options import HUB_OPTIONS
 from surgery.runtime.loading import load_pipeline
 
@@ -46,7 +46,7 @@ def generate(
     check_offload(offload, place, cuda_graph)
     fetching = access if "base" in loading else _only(loading, HUB_OPTIONS)
     outline = read_outline(loading.get("base", checkpoint), settings["image"] is not None, **fetching)
-    arguments = arguments_for(outline.kind, **settings)
+    arguments = call_arguments(outline.kind, **settings)
     _check_medium(outline, out, settings["frames"], fps)
     loras = find_loras(dict(zip(TRANSFORMERS, (lora, lora_2), strict=True)), **access)
     _check_takes(outline, loras)

@@ -6,7 +6,7 @@ from typing import Any
 
 import diffusers
 
-from surgery.calls import call_arguments, parameter_for
+from surgery.calls import parameter_for
 from surgery.checkpoint.files import hub
 from surgery.checkpoint.files.components import TRANSFORMERS
 from surgery.checkpoint.files.documents import read_json
@@ -79,27 +79,6 @@ def read_outline(source: str, from_image: bool, **download: Any) -> Outline:
         if places and not any(map(outline.has, places)):
             raise OptionError(f"{source!r} has no {label}, so it cannot draw a prompt.")
     return outline
-
-
-def arguments_for(kind: Any, **settings: Any) -> dict[str, Any]:
-    """`call_arguments`, with --guidance sent where the pipeline heeds it."""
-    arguments = call_arguments(kind, **settings)
-    accepted = inspect.signature(kind.__call__).parameters
-    # Where `guidance_scale` has no default, it serves only distilled models, and the others ignore it.
-    if (
-        "true_cfg_scale" in accepted
-        and "guidance_scale" in arguments
-        and accepted["guidance_scale"].default is None
-    ):
-        arguments["true_cfg_scale"] = arguments.pop("guidance_scale")
-    if "true_cfg_scale" in arguments and (arguments["true_cfg_scale"] > 1) != (
-        "negative_prompt" in arguments
-    ):
-        raise OptionError(
-            f"{kind.__name__} heeds a --guidance above 1 and a --negative-prompt only together. "
-            "The negative prompt may be a space."
-        )
-    return arguments
 
 
 def _stock_pipeline(name: str) -> Any:

@@ -8,6 +8,7 @@ from surgery.cuda import recording
 from surgery.ops import gemm
 from surgery.ops.records import DENSE, PLAIN, Epilogue, LowRank, Operand, Residual, Store, Weight
 from surgery.ops.store import write_reference
+from tests.support.gpu import needs_fp8
 
 INPUT_AMAX = 5.0
 GELU = Epilogue("gelu")
@@ -24,6 +25,8 @@ def gemm_for(dtype, backend="auto"):
 
     def call(x, weight, *rest, **options):
         form = None if x.codes is None else "e4m3" if x.block_scales is None else "nvfp4"
+        if form == "e4m3" and weight.block_scales is not None and x.data.is_cuda:
+            needs_fp8()  # `fp8` mode
         widths = (len(weight.codes) // weight.segments,) * weight.segments
         return gemm.bind(x.data.device, dtype, backend, form, widths)(x, weight, *rest, **options)
 

@@ -5,6 +5,7 @@ import torch
 
 from surgery.ops import gemm
 from tests.ops import interpreter, test_gemm, test_selftest
+from tests.ops.gemm_cases import GELU, check, make_case, make_store, make_uncalibrated_case
 
 seed = test_gemm.seed
 
@@ -37,6 +38,14 @@ def dtype():
 @pytest.fixture(params=["cublas", "triton"])
 def backend(request):
     return request.param
+
+
+@pytest.mark.parametrize("route", test_gemm.ROUTES[:2], ids=str)
+def test_ampere_decodes_e4m3(route, dtype, backend, monkeypatch):
+    monkeypatch.setattr("surgery.cuda.driver.capability", lambda device: 80)
+    for make in (make_case, make_uncalibrated_case):
+        x, weight = make(route, (2, 40, 336), 144, dtype)
+        check("cpu", x, weight, dtype, backend, epilogue=GELU, to=make_store("e4m3"))
 
 
 TestBackends = interpreter.without_gpu(test_gemm.TestBackends)

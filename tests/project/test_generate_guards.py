@@ -11,7 +11,6 @@ import stat
 from pathlib import Path
 
 import diffusers
-import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
@@ -19,11 +18,12 @@ from diffusers.pipelines.ltx2.pipeline_output import LTX2PipelineOutput
 from PIL import Image
 from safetensors.torch import save_file
 
+from surgery.calls import call_arguments
 from surgery.checkpoint.files.staging import DestinationError
 from surgery.cli import main
 from surgery.errors import OptionError
 from surgery.generate import command, output
-from surgery.generate.pipelines import Outline, arguments_for, read_outline
+from surgery.generate.pipelines import Outline, read_outline
 
 COLOURS = ("red", "green", "blue")
 FRAMES = [Image.new("RGB", (24, 8), colour) for colour in COLOURS]
@@ -135,12 +135,12 @@ def test_a_model_that_fails_in_the_twin_is_one_message(generate, monkeypatch):
 
 
 def test_guidance_goes_where_the_pipeline_heeds_it():
-    assert arguments_for(diffusers.FluxPipeline, guidance=2.0) == {"guidance_scale": 2.0}
-    both = arguments_for(diffusers.QwenImagePipeline, guidance=2.0, negative_prompt=" ")
+    assert call_arguments(diffusers.FluxPipeline, guidance=2.0) == {"guidance_scale": 2.0}
+    both = call_arguments(diffusers.QwenImagePipeline, guidance=2.0, negative_prompt=" ")
     assert both == {"true_cfg_scale": 2.0, "negative_prompt": " "}
     for settings in ({"guidance": 2.0}, {"guidance": 1.0, "negative_prompt": "blur"}):
-        with pytest.raises(OptionError, match="only together"):
-            arguments_for(diffusers.QwenImagePipeline, **settings)
+        with pytest.raises(OptionError, match="--negative-prompt"):
+            call_arguments(diffusers.QwenImagePipeline, **settings)
 
 
 def test_a_video_takes_its_pipelines_rate_and_lost_sound_is_named(generate):
@@ -201,5 +201,5 @@ def test_a_replaced_file_keeps_its_link_and_its_mode(tmp_path):
 
 def test_an_mp4_is_not_stretched(tmp_path):
     output.write(FRAMES, tmp_path / "fox.mp4", fps=8)
-    header, *frames = imageio_ffmpeg.read_frames(tmp_path / "fox.mp4")
+    header, *frames = importlib.import_module("imageio_ffmpeg").read_frames(tmp_path / "fox.mp4")
     assert (header["size"], len(frames)) == ((24, 8), 3)

@@ -11,7 +11,6 @@ import tomllib
 import venv
 from pathlib import Path
 
-import imageio_ffmpeg
 import pytest
 from PIL import Image
 
@@ -108,6 +107,8 @@ def test_an_installed_package_runs_the_main_job(package, source, export, unquant
     run(python, "-c", MAIN_JOB, checkpoint, unquantized, **away)
     with Image.open(tmp_path / "fox.png") as picture:
         assert picture.size == (32, 16) and len(picture.getcolors(512)) > 1
+    import imageio_ffmpeg  # the GPU tests of this file need no extra
+
     header, *frames = imageio_ffmpeg.read_frames(tmp_path / "fox.mp4")
     assert header["size"] == (32, 16) and len(frames) == 5 and len(set(frames)) > 1
     for name in SOURCES:

@@ -6,6 +6,8 @@ import torch
 from surgery.cuda import driver
 
 CAPABILITY = driver.capability(0) if torch.cuda.is_available() else None
+# With `--as-gpu`.
+STANDS_IN = CAPABILITY is not None and divmod(CAPABILITY, 10) != torch.cuda.get_device_capability()
 HAS_FP8 = CAPABILITY is None or CAPABILITY >= 89
 # For tests that are about something else than the mode.
 USUAL_MODE = "fp8" if HAS_FP8 else "bf16"

@@ -34,8 +34,6 @@ def bind(
         return Gemm(dtype, "reference")
     if dtype not in (torch.bfloat16, torch.float16):
         raise OptionError(f"On a GPU the dtype is bfloat16 or float16, not {dtype}")
-    if input_format == "e4m3" and capability < 89:
-        raise OptionError(f'sm_{capability} has no FP8 GEMM; use activations="bf16"')
     if backend in ("cublas", "triton"):
         return Gemm(dtype, backend)
     whole_tiles = sum(widths) % hopper.CHANNELS == 0 and widths[0] % 16 == 0

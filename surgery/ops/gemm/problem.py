@@ -3,7 +3,7 @@
 route      input    weight        multiplied as
 fp8        E4M3     either        E4M3; an NVFP4 weight is expanded first
 nvfp4      NVFP4    NVFP4         NVFP4, on Blackwell
-decoded    NVFP4    NVFP4         16 bits, which hold code x block scale exactly
+decoded    codes    either        16 bits, which hold the codes exactly, on a GPU that cannot multiply them
 dense      16 bits  either        16 bits
 """
 
@@ -74,7 +74,7 @@ class Product(NamedTuple):
 def route_of(x: Operand, capability: int) -> str:
     if x.block_scales is not None:
         return "nvfp4" if capability in NATIVE_NVFP4 else "decoded"
-    return "dense" if x.codes is None else "fp8"
+    return "dense" if x.codes is None else "fp8" if capability >= 89 else "decoded"
 
 
 def product_of(call: Call, route: str, fold_scale: bool = False) -> Product:
@@ -98,12 +98,13 @@ def product_of(call: Call, route: str, fold_scale: bool = False) -> Product:
     if route == "dense":
         return product._replace(x=x.to(dtype), w=_dense_weight(weight, dtype, None))
     product = product._replace(x_scale=x_scale, factor=operand.factor, token_scales=per_token)
-    if block_scales is None:
-        return product._replace(operands="e4m3")
-    if route == "fp8":
-        w = expand(w, block_scales, torch.uint8) if weight.expanded is None else weight.expanded
-        return product._replace(operands="e4m3", w=w, factor=operand.factor * formats.EXPANSION_DIVISOR)
-    assert operand.block_scales is not None
+    if block_scales is None or operand.block_scales is None:
+        if block_scales is not None:
+            w = expand(w, block_scales, torch.uint8) if weight.expanded is None else weight.expanded
+            product = product._replace(w=w, factor=operand.factor * formats.EXPANSION_DIVISOR)
+        if route == "fp8":
+            return product._replace(operands="e4m3")
+        return product._replace(x=_from_e4m3(x, dtype), w=_from_e4m3(w, dtype))
     if route == "nvfp4":
         return product._replace(
             operands="nvfp4", x_block_scales=operand.block_scales, w_block_scales=block_scales
@@ -111,10 +112,14 @@ def product_of(call: Call, route: str, fold_scale: bool = False) -> Product:
     return product._replace(x=expand(x, operand.block_scales, dtype), w=expand(w, block_scales, dtype))
 
 
+def _from_e4m3(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).to(dtype)
+
+
 def _dense_weight(weight: Weight, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
     if weight.block_scales is not None:
         return expand(weight.codes, weight.block_scales, dtype, scale)
-    values = weight.codes.view(torch.float8_e4m3fn).to(dtype)
+    values = _from_e4m3(weight.codes, dtype)
     if scale is not None:
         values.view(scale.numel(), -1).mul_(formats.from_bits(scale)[:, None])
     return values
