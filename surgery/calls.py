@@ -72,7 +72,7 @@ def call_arguments(pipeline_class: type, **settings: Any) -> dict[str, Any]:
     kind, accepted = pipeline_class.__name__, inspect.signature(pipeline_class.__call__).parameters
     if "prompt" not in accepted:
         raise OptionError(f"{kind} takes no prompt, so it can only be called from Python.")
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, value in settings.items():
         flag, parameter = "--" + name.replace("_", "-"), parameter_for(pipeline_class, name)
         if value is None:
