@@ -4,24 +4,22 @@ import functools
 import importlib.util
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from surgery import formats
 from surgery.cuda import driver
 from surgery.cuda.launch import Launched
 from surgery.cuda.recording import call_on_replay
 from surgery.errors import KernelError, OptionError
 from surgery.ops import store
 from surgery.ops.activation import activation
-from surgery.ops.attention import cudnn, hopper
+from surgery.ops.attention import cudnn, hopper, reference, sparse_reference
 from surgery.ops.attention.problem import TILE, Problem
+from surgery.ops.attention.sparse_layout import Layout
 from surgery.ops.records import Destination, Operand, Store
 from surgery.ops.registry import Op
 
 # With fewer keys than this, converting the inputs costs more than 8 bits save.
 MIN_TOKENS = {"bf16": 0, "fp8": 512, "int8": 2048}
-_SMALLEST_RANGE = 1e-12
 
 
 def attention(problem: Problem, to: Store) -> Operand:
@@ -31,7 +29,9 @@ def attention(problem: Problem, to: Store) -> Operand:
 
 
 @functools.cache
-def backend(kind: str, device: torch.device, head_dim: int, key_lengths: bool = False) -> str:
+def backend(
+    kind: str, device: torch.device, head_dim: int, key_lengths: bool = False, sparse: bool = False
+) -> str:
     """What runs `kind`: "hopper", "cudnn", "triton" or "reference". `OptionError` if nothing does."""
     if device.type != "cuda":
         return "reference"
@@ -42,7 +42,8 @@ def backend(kind: str, device: torch.device, head_dim: int, key_lengths: bool = 
         raise OptionError(f"our 16-bit attention needs Hopper and heads of {TILE}")
     if kind == "fp8" and capability < 89:
         raise OptionError('attention="fp8" needs an Ada, Hopper or Blackwell GPU; use "int8" or "bf16"')
-    if kind == "fp8" and capability // 10 in (9, 10) and not key_lengths and head_dim in range(16, 129, 16):
+    plain = not (key_lengths or sparse)
+    if kind == "fp8" and capability // 10 in (9, 10) and plain and head_dim in range(16, 129, 16):
         if importlib.util.find_spec("cudnn") is None:
             raise OptionError(
                 'attention="fp8" runs through cuDNN on this GPU: install the `cudnn` extra '
@@ -54,50 +55,18 @@ def backend(kind: str, device: torch.device, head_dim: int, key_lengths: bool = 
     return "triton"
 
 
-def _through_e4m3(x: Tensor, scale: Tensor) -> Tensor:
-    return formats.decode_e4m3(formats.encode_e4m3(x / scale)) * scale
-
-
-def _through_int8(x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    step = x.abs().amax(dims, keepdim=True).clamp(min=_SMALLEST_RANGE) / 127
-    return (x / step).round() * step
-
-
-def _attend(problem: Problem, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """In FP32, over all of `k`. Rounds Q, K and V as the kernels do, and P not at all."""
-    head_dim, v = problem.head_dim, v.float()
-    if problem.kind == "fp8":
-        assert problem.scales is not None
-        q_scale, k_scale, v_scale = formats.from_bits(problem.scales).split(1)
-        q, k, v = (
-            formats.decode_e4m3(q) * q_scale,
-            formats.decode_e4m3(k) * k_scale,
-            _through_e4m3(v, v_scale),
-        )
-    elif problem.kind == "int8":
-        batch, keys, width = k.shape
-        v = _through_e4m3(v, v.abs().amax(1, keepdim=True).clamp(min=_SMALLEST_RANGE) / formats.E4M3_MAX)
-        q = _through_int8(q.float().unflatten(-1, (-1, head_dim)), (3,)).flatten(2)
-        k = F.pad(k.float() - k.float().mean(1, keepdim=True), (0, 0, 0, -keys % TILE))
-        # In each tile of 128 keys, those with equal `key % 8 // 2` share a scale.
-        groups = k.reshape(batch, -1, 16, 4, 2, width // head_dim, head_dim)
-        k = _through_int8(groups, (2, 4, 6)).reshape(batch, -1, width)[:, :keys]
-    heads = (x.float().unflatten(-1, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
-
-
 def _reference(problem: Problem, out: Destination) -> None:
-    q, k, v = problem.q, problem.k, problem.whole_v()
-    if problem.key_lengths is None:
-        y = _attend(problem, q, k, v)
-    else:
-        y = v.new_zeros(q.shape)
-        for sample, keys in enumerate(problem.key_lengths.tolist()):
-            if keys > 0:
-                y[sample] = _attend(problem, q[sample, None], k[sample, None, :keys], v[sample, None, :keys])[
-                    0
-                ]
-    store.write_reference(y.to(v.dtype), out)
+    if problem.sparsity is not None:
+        problem.check()
+    layout = _sparse_layout(problem)
+    y = reference.attend(problem) if layout is None else sparse_reference.run(problem, layout)
+    store.write_reference(y.to(problem.v.dtype), out)
+
+
+def _sparse_layout(problem: Problem) -> Layout | None:
+    """None if no block would be left out."""
+    layout = None if problem.sparsity is None else Layout.of(problem)
+    return None if layout is None or layout.is_dense else layout
 
 
 def _launch(problem: Problem, out: Destination) -> Launched | None:
@@ -106,6 +75,8 @@ def _launch(problem: Problem, out: Destination) -> Launched | None:
     store.check(q, out, q.shape, problem.v.dtype)
     if not q.numel():
         return None
+    if problem.sharing > 1 or _sparse_layout(problem) is not None:
+        raise KernelError("No kernel runs sparse attention or grouped heads")
     try:
         kernel = backend(problem.kind, q.device, problem.head_dim, problem.key_lengths is not None)
     except OptionError as error:
