@@ -2,6 +2,7 @@
 //
 // Q and K are [batch, token, head * 128] bytes: E4M3 with one scale each or, with INT8, integers
 // with a scale per query and per 32 keys. V comes as E4M3 tiles of 128 keys from attention_inputs.cu.
+// SHARING neighbouring heads of Q read one head of K and V.
 //
 // A block is persistent and takes 128 queries at a time. One thread streams K and V through a ring,
 // 256 keys a step (each block of a cluster fetches a share and multicasts it). Two warpgroups hold 64
@@ -16,18 +17,13 @@
 // - No separate rescaling. Hopper's FP8 accumulator keeps 14 bits, so each step's P V starts from
 //   zero and joins an FP32 total by one FMA, which also moves the total to that step's level.
 // - No transposition. V^T's rows are ordered so that a thread ends up with runs of 16 channels.
-#include "attention.cuh"
-#include "softmax.cuh"
-#include "store.cuh"
-
-constexpr int STEP = 2 * TILE;
-constexpr int V_PITCH = TILE_BYTES + 1024, STAGE_BYTES = 2 * TILE_BYTES + 2 * V_PITCH;  // K, then V^T and ones twice
-using Shared = Layout<STAGE_BYTES, TILE_BYTES>;
+#define SPARSE 0
+#include "attention_8bit.cuh"
 
 struct Params {
   TensorMap q, k;
   const u8* v;
-  // INT8: [batch, head, query], [batch, head, tile, 4] and [batch, head, 128]. Otherwise one each.
+  // INT8: [batch, head, query], [batch, K's head, tile, 4] and [batch, K's head, 128]. Otherwise one each.
   const float *q_scale, *k_scale, *v_scale;
   const int* key_lengths;
   i64 batch, heads, queries, keys;
@@ -60,8 +56,8 @@ DEVICE void produce(const Params& p, Shared shared) {
     if (!work.exists) break;
     const u32 keys = work.keys(p);
     _Pragma("unroll 1") for (u32 tile = 0; tile * TILE < keys; tile += 2) {
-      const Barrier full = fill(work.batch, work.head, tile, tile ? 0 : TILE_BYTES);
-      v_tile = work.plane * tiles + tile, v_last = work.plane * tiles + tiles - 1;
+      const Barrier full = fill(work.batch, work.head / SHARING, tile, tile ? 0 : TILE_BYTES);
+      v_tile = work.plane / SHARING * tiles + tile, v_last = work.plane / SHARING * tiles + tiles - 1;
       if (tile) continue;
       shared.q_empty().wait(n % 2 ^ 1);
       copy_box<1>(shared.q(), p.q, work.head * 128, work.first_query, work.batch, full);
@@ -69,46 +65,6 @@ DEVICE void produce(const Params& p, Shared shared) {
   }
   shared.q_empty().wait(n % 2 ^ 1);
   fill(0, 0, 0, 0);
-}
-
-// Q K^T comes in two parts: a head of 32 registers, which fits beside P V, and the rest.
-#if INT8
-using Softmax = IntegerSoftmax;
-constexpr int HEAD_KEYS = 64;
-#define QK(n, sums, operands, add) "wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 {" sums "}, " operands ", " add ";"
-#define HEAD(add) QK(64, SUMS_64, "{%32, %33, %34, %35}, %36", add)
-#define TAIL(add) QK(192, SUMS_192, "{%96, %97, %98, %99}, %100", add)
-#define TAIL_SUMS(kind) MMA_32(kind, s, 32), MMA_32(kind, s, 64), MMA_32(kind, s, 96)
-#else
-using Softmax = HalfSoftmax;
-constexpr int HEAD_KEYS = 128;
-#define HEAD(add) "wgmma.mma_async.sync.aligned.m64n128k32.f16.e4m3.e4m3 {" SUMS_64 "}, {%32, %33, %34, %35}, %36, " add ", 1, 1;"
-#define TAIL HEAD
-#define TAIL_SUMS(kind) MMA_32(kind, s, 32)
-#endif
-#define PV(add) "wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" SUMS_136 "}, {%68, %69, %70, %71}, %72, " add ", 1, 1;"
-
-DEVICE void issue_head(u32 (&s)[Softmax::REGISTERS], const u32 (&q)[16], u32 k) {
-  asm volatile(HEAD("0") : MMA_32("=r", s, 0) : MMA_4("r", q, 0), "l"(descriptor(k)));
-  UNROLL for (int i = 1; i < 4; ++i)
-    asm volatile(HEAD("1") : MMA_32("+r", s, 0) : MMA_4("r", q, 4 * i), "l"(descriptor(k + 2 * i)));
-  mma_commit();
-}
-
-DEVICE void issue_tail(u32 (&s)[Softmax::REGISTERS], const u32 (&q)[16], u32 k) {
-  k += HEAD_KEYS * 8;
-  asm volatile(TAIL("0") : TAIL_SUMS("=r") : MMA_4("r", q, 0), "l"(descriptor(k)));
-  UNROLL for (int i = 1; i < 4; ++i)
-    asm volatile(TAIL("1") : TAIL_SUMS("+r") : MMA_4("r", q, 4 * i), "l"(descriptor(k + 2 * i)));
-  mma_commit();
-}
-
-DEVICE void issue_values(u32 (&o)[68], const u32 (&p)[32], u32 v) {
-  asm volatile(PV("0") : MMA_64("=r", o), MMA_4("=r", o, 64) : MMA_4("r", p, 0), "l"(descriptor(v)));
-  UNROLL for (int i = 1; i < 8; ++i)
-    asm volatile(PV("1") : MMA_64("+r", o), MMA_4("+r", o, 64)
-                 : MMA_4("r", p, 4 * i), "l"(descriptor(v + i / 4 * (V_PITCH / 16) + i % 4 * 2)));
-  mma_commit();
 }
 
 // Normalizes and stores a thread's two rows, `row` and eight further.
@@ -119,12 +75,12 @@ DEVICE void finish(const Params& p, const Work& work, const float (&total)[66], 
   UNROLL for (int run = 0; run < 2; ++run) {
     const u32 channel = 64 * run + threadIdx.x % 4 * 16;
     float scale[16];
-    if constexpr (INT8) load_values(scale, p.v_scale + work.plane * 128 + channel);
+    if constexpr (INT8) load_values(scale, p.v_scale + work.plane / SHARING * 128 + channel);
     UNROLL for (int h = 0; h < 2; ++h) {
       const u32 query = work.first_query + row + 8 * h;
       const float gain = __fdividef(v_scale, total[64 + h]);
       float v[16];
-      UNROLL for (int i = 0; i < 16; ++i) v[i] = total[32 * run + i / 2 * 4 + 2 * h + i % 2] * gain * (INT8 ? scale[i] : 1);
+      output(v, total, run, h, gain, scale);
       if (query < u32(p.queries))
         writer.write(work.batch * u32(p.queries) + query, work.head * 128 + channel, has_keys ? Packed<16>::from(v) : Packed<16>{});
     }
@@ -157,7 +113,7 @@ DEVICE void consume(const Params& p, Shared shared) {
       const u32 plane = work.exists ? work.plane : 0;
       UNROLL for (int h = 0; h < 2; ++h)
         softmax.query_scale[h] = p.q_scale[u64(plane) * u32(p.queries) + min(work.first_query + row + 8 * h, u32(p.queries) - 1)];
-      first_tile = plane * p.tiles();
+      first_tile = plane / SHARING * p.tiles();
       softmax.begin();
 #else
       softmax.begin(q, codes_per_score);
@@ -206,10 +162,7 @@ __cluster_dims__(CLUSTER, 1, 1)
 #endif
 attention(const __grid_constant__ Params p) {
   const Shared shared;
-  if (const u32 block = threadIdx.x / 64; block < 2 * STAGES) {
-    u8* ones = memory + block / 2 * STAGE_BYTES + 3 * TILE_BYTES + block % 2 * V_PITCH;
-    reinterpret_cast<uint4*>(ones)[threadIdx.x % 64] = make_uint4(0x38383838, 0x38383838, 0x38383838, 0x38383838);
-  }
+  write_ones();
   shared.set_up();
   if (threadIdx.x == 0) prefetch(p.q), prefetch(p.k);
   await_predecessor();

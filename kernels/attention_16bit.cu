@@ -2,7 +2,8 @@
 //
 // Q, K and V are [batch, token, head * 128] in the model's dtype, and are read where they lie. Scores
 // and sums are FP32, and P is rounded to that dtype, as in FlashAttention. The roles and the stream
-// of steps are those of attention.cu, with 128 keys a step.
+// of steps are those of attention.cu, with 128 keys a step. SHARING neighbouring heads of Q read one
+// head of K and V.
 //
 // Softmax gives the same result whatever is subtracted from the scores; the maximum serves only to
 // keep the weights in range. So it is found for a row's first step and then left alone. The sum of
@@ -45,7 +46,7 @@ DEVICE void produce(const Params& p, Shared shared) {
     const Work work(p, n);
     if (!work.exists) break;
     _Pragma("unroll 1") for (u32 key = 0, keys = work.keys(p); key < keys; key += TILE) {
-      const Barrier full = fill({work.head * 128, key, work.batch}, key ? 0 : 2 * TILE_BYTES);
+      const Barrier full = fill({work.head / SHARING * 128, key, work.batch}, key ? 0 : 2 * TILE_BYTES);
       if (key) continue;
       shared.q_empty().wait(n % 2 ^ 1);
       for (u32 half = 0; half < 2; ++half)

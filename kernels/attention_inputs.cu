@@ -18,7 +18,7 @@ constexpr float SMALLEST_RANGE = 1e-12f;
 struct Params {
   Rows<const u16> q, k, v, more_v;  // V is the concatenation of two parts
   const int* key_lengths;
-  i64 queries, keys, first_part, heads, splits;
+  i64 queries, keys, first_part, heads, splits;  // `heads` are those of K and V; Q has SHARING times as many
   float* partial;  // [batch, head, split, (K, V), 128]
   u8 *q_codes, *k_codes, *v_tiles;
   float *q_scale, *k_scale, *v_scale;
@@ -40,7 +40,7 @@ struct Tile {
   DEVICE u32 token(int i) const { return index * 128 + warp * 16 + i; }
   // As in attention.cuh. The keys past a sample's length count as missing.
   DEVICE u32 length() const { return KEY_LENGTHS ? min(max(p.key_lengths[blockIdx.y], 1), int(p.keys)) : u32(p.keys); }
-  DEVICE u64 plane() const { return u64(blockIdx.y) * p.heads + head; }
+  DEVICE u64 plane(int sharing = 1) const { return u64(blockIdx.y) * (p.heads * sharing) + head; }
 
   template <Role ROLE>
   DEVICE const u16* row(u32 t) const {
@@ -97,9 +97,9 @@ struct Tile {
   }
 
   // `values(i, v)` fills in token i, and returns the inverse of its scale.
-  template <typename Values>
+  template <Role ROLE, typename Values>
   DEVICE void store_int8(u8* codes, u32 tokens, Values values) const {
-    const u32 width = u32(p.heads) * 128;
+    const u32 width = u32(p.heads) * (ROLE == QUERIES ? SHARING : 1) * 128;
     const int valid = int(tokens) - int(token(0));
     codes += (u64(blockIdx.y) * tokens + token(0)) * width + head * 128 + lane * 4;
     UNROLL for (int i = 0; i < 16; ++i, codes += width) {
@@ -122,8 +122,8 @@ struct Tile {
       if (lane == i) largest = all;
     }
     const float range = range_of(__float_as_uint(unpack(largest).y)), multiplier = __fdividef(127, range);
-    if (lane < 16 && token(lane) < p.queries) p.q_scale[plane() * p.queries + token(lane)] = range * (1.0f / 127);
-    store_int8(p.q_codes, p.queries, [&](int i, float (&v)[4]) { return x[i].to(v), __shfl_sync(WARP, multiplier, i); });
+    if (lane < 16 && token(lane) < p.queries) p.q_scale[plane(SHARING) * p.queries + token(lane)] = range * (1.0f / 127);
+    store_int8<QUERIES>(p.q_codes, p.queries, [&](int i, float (&v)[4]) { return x[i].to(v), __shfl_sync(WARP, multiplier, i); });
   }
 
   DEVICE void keys(u32 tiles) const {
@@ -155,7 +155,7 @@ struct Tile {
     }
     // Otherwise the compiler keeps all 64 centred values, and spills.
     UNROLL for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(x[i].pair[0]), "+r"(x[i].pair[1]));
-    store_int8(p.k_codes, p.keys, [&](int i, float (&v)[4]) { return centred(i, v), multiplier[i % 8 / 2]; });
+    store_int8<KEYS>(p.k_codes, p.keys, [&](int i, float (&v)[4]) { return centred(i, v), multiplier[i % 8 / 2]; });
   }
 
   DEVICE void values(u32 tiles) const {
@@ -209,11 +209,11 @@ extern "C" __global__ void __launch_bounds__(256, 3) attention_statistics(const 
   else tile.survey<KEYS>(tiles);
 }
 
-// Blocks: [V's tiles, then for INT8 K's and Q's; head].
+// Blocks: [V's tiles, then for INT8 K's and SHARING times Q's; head].
 extern "C" __global__ void __launch_bounds__(256, 3) attention_inputs(const __grid_constant__ Params p) {
   const u32 head = blockIdx.x % u32(p.heads), index = blockIdx.x / u32(p.heads), tiles = (u32(p.keys) + 127) / 128;
   await_predecessor();
   if (!INT8 || index < tiles) Tile{p, head, index}.values(tiles);
   else if (index < 2 * tiles) Tile{p, head, index - tiles}.keys(tiles);
-  else Tile{p, head, index - 2 * tiles}.queries();
+  else Tile{p, head * SHARING + (index - 2 * tiles) % SHARING, (index - 2 * tiles) / SHARING}.queries();
 }

@@ -98,12 +98,15 @@ DEVICE void release(Barrier empty) {
   if (BLOCKS > 1 && threadIdx.x % 32 < BLOCKS) empty.arrive_in(threadIdx.x % 32);
 }
 
-// An MMA operand of 128-byte rows in the 128-byte swizzle, by its address; adding 1 moves it 16 bytes.
+// An MMA operand whose rows are as long as their swizzle, by its address; adding 1 moves it 16 bytes.
 DEVICE u32 operand_at(u32 address) { return 1 << 16 | (address & 0x3ffff) / 16; }
 
+template <int ROW_BYTES = 128>
 DEVICE u64 descriptor(u32 operand) {
-  u64 both;  // the constant half: that swizzle, and 1,024 bytes between groups of eight rows
-  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(both) : "r"(operand));
+  static_assert(ROW_BYTES == 128 || ROW_BYTES == 64);
+  u64 both;  // the constant half: the swizzle, and the distance between groups of eight rows in units of 16 bytes
+  if constexpr (ROW_BYTES == 128) asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(both) : "r"(operand));
+  else asm("mov.b64 %0, {%1, 0x80000020};" : "=l"(both) : "r"(operand));
   return both;
 }
 

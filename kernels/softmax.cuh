@@ -1,4 +1,4 @@
-// The running softmax of attention.cu: a thread's two rows of 256 scores become P, as E4M3.
+// The running softmax of the 8-bit kernels: a thread's two rows of 256 scores become P, as E4M3.
 //
 // There is no exponential. An E4M3 byte is, to within 3%, eight times the logarithm of its value,
 // so P's byte is an affine function of the score. P's error is 3.1% RMS, where exp() and then
@@ -29,10 +29,18 @@ DEVICE void gather(u32 (&weights)[32], Codes codes) {
   UNROLL for (int i = 0; i < 32; ++i) weights[i] = __byte_perm(codes(i / 2 * 4 + i % 2), codes(i / 2 * 4 + i % 2 + 2), 0x6420);
 }
 
+// The keys that do not count, among a thread's columns `8 i + e` of a step, with `e` 0 or 1. They are given
+// either as the first column that lies past the last key, or as a bit `2 i + e` for each.
+struct alignas(8) Hidden {
+  u32 bits[2];
+};
+DEVICE bool hides(int valid, int i, int e) { return 8 * i + e >= valid; }
+DEVICE bool hides(const Hidden& hidden, int i, int e) { return hidden.bits[i / 16] >> (i % 16 * 2 + e) & 1; }
+
 // E4M3 Q and K. The MMA accumulates in FP16, so every instruction here takes two scores.
 struct HalfSoftmax {
   static constexpr int REGISTERS = 64;
-  static constexpr u32 MINUS_INFINITY = 0xfc00fc00;
+  static constexpr u32 MINUS_INFINITY = 0xfc00fc00, UNDER_ALL_SCORES = 0xfb80fb80;  // -61,440
 
   // Pairs of both rows' values. Codes per score are coarse x fine x 2^24, which one FP16 cannot hold.
   u32 coarse, fine, drop, peak, level;
@@ -64,12 +72,15 @@ struct HalfSoftmax {
     peak = level = MINUS_INFINITY;
   }
 
-  // RAGGED: the thread's columns from `valid` on lie past the last key.
-  template <bool RAGGED>
-  DEVICE void weigh(u32 (&weights)[32], const u32 (&s)[REGISTERS], int valid) {
+  template <bool MASKED, typename Mask>
+  DEVICE void weigh(u32 (&weights)[32], const u32 (&s)[REGISTERS], Mask mask) {
     const auto score = [&](int i) {
-      const int column = i / 2 * 8;
-      return !RAGGED || column + 1 < valid ? s[i] : column < valid ? __byte_perm(s[i], MINUS_INFINITY, 0x5410) : MINUS_INFINITY;
+      if constexpr (SPARSE && MASKED) {
+        return __byte_perm(s[i], MINUS_INFINITY, 0x3210 | hides(mask, i / 2, 0) * 0x44 | hides(mask, i / 2, 1) * 0x4400);
+      } else {
+        const int column = i / 2 * 8;
+        return !MASKED || column + 1 < mask ? s[i] : column < mask ? __byte_perm(s[i], MINUS_INFINITY, 0x5410) : MINUS_INFINITY;
+      }
     };
     u32 most[4];  // two chains a row, so that no instruction waits for the one before
     UNROLL for (int i = 0; i < 64; ++i) most[i % 4] = i < 4 ? score(i) : f16x2::max(most[i % 4], score(i));
@@ -77,6 +88,7 @@ struct HalfSoftmax {
     u32 top = f16x2::max(__byte_perm(upper, lower, 0x5410), __byte_perm(upper, lower, 0x7632));
     top = f16x2::max(top, __shfl_xor_sync(WARP, top, 1));
     top = f16x2::max(top, __shfl_xor_sync(WARP, top, 2));
+    if constexpr (SPARSE && MASKED) top = f16x2::max(top, UNDER_ALL_SCORES);  // a step may be all hidden
     peak = f16x2::max(peak, top);
     top = f16x2::max(top, f16x2::add(peak, drop));
     carry[0] = weight_of((unpack_f16(level).x - unpack_f16(top).x) * slope[0]);
@@ -94,36 +106,37 @@ struct HalfSoftmax {
   static DEVICE float binade(float x) { return __uint_as_float(__float_as_uint(x) & 0x7f800000u); }
 };
 
-// INT8 Q and K, with a scale for each query, and for a thread's keys in each half of the step.
+// INT8 Q and K, with a scale for each query, and for a thread's keys in each of the step's PARTS.
+template <int PARTS>
 struct IntegerSoftmax {
-  static constexpr int REGISTERS = 128;
+  static constexpr int REGISTERS = 128, OWN = 64 / PARTS;  // a thread's scores in one row of a part
 
-  float query_scale[2], key_scale[2];
+  float query_scale[2], key_scale[PARTS];
   float peak[2], level[2], carry[2];
 
   DEVICE void begin() { peak[0] = peak[1] = level[0] = level[1] = -3e38f; }
 
-  template <bool RAGGED>
-  DEVICE void weigh(u32 (&weights)[32], const u32 (&s)[REGISTERS], int valid) {
+  template <bool MASKED, typename Mask>
+  DEVICE void weigh(u32 (&weights)[32], const u32 (&s)[REGISTERS], Mask mask) {
     const auto score = [&](int i) {
-      return RAGGED && i / 4 * 8 + i % 2 >= valid ? __uint_as_float(0xff800000u) : __int2float_rn(s[i]);
+      return MASKED && hides(mask, i / 4, i % 2) ? __uint_as_float(0xff800000u) : __int2float_rn(s[i]);
     };
-    float slope[2][2], offset[2];
+    float slope[2][PARTS], offset[2];
     UNROLL for (int h = 0; h < 2; ++h) {
       float top;
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const auto own = [&](int j) { return 64 * half + j / 2 * 4 + 2 * h + j % 2; };
+      UNROLL for (int part = 0; part < PARTS; ++part) {
+        const auto own = [&](int j) { return 2 * OWN * part + j / 2 * 4 + 2 * h + j % 2; };
         float most = score(own(0));
-        if constexpr (RAGGED) {
-          UNROLL for (int j = 1; j < 32; ++j) most = fmaxf(most, score(own(j)));
+        if constexpr (MASKED) {
+          UNROLL for (int j = 1; j < OWN; ++j) most = fmaxf(most, score(own(j)));
         } else {  // Hopper compares three integers at once
           int largest = s[own(0)];
-          UNROLL for (int j = 1; j < 32; ++j) largest = max(largest, int(s[own(j)]));
+          UNROLL for (int j = 1; j < OWN; ++j) largest = max(largest, int(s[own(j)]));
           most = __int2float_rn(largest);
         }
-        const float to_codes = CODES_PER_SCORE * query_scale[h] * key_scale[half];
-        top = half ? fmaxf(top, most * to_codes) : most * to_codes;
-        slope[h][half] = to_codes * 0x1p-24f;
+        const float to_codes = CODES_PER_SCORE * query_scale[h] * key_scale[part];
+        top = part ? fmaxf(top, most * to_codes) : most * to_codes;
+        slope[h][part] = to_codes * 0x1p-24f;
       }
       top = fmaxf(top, __shfl_xor_sync(WARP, top, 1));
       top = fmaxf(top, __shfl_xor_sync(WARP, top, 2));
@@ -134,7 +147,7 @@ struct IntegerSoftmax {
       offset[h] = (TOP_CODE - top) * 0x1p-24f;
     }
     gather(weights, [&](int i) {
-      const auto code = [&](int e) { return fmaf(score(2 * i + e), slope[i % 2][i / 32], offset[i % 2]); };
+      const auto code = [&](int e) { return fmaf(score(2 * i + e), slope[i % 2][i / OWN], offset[i % 2]); };
       return f16x2::pack_relu(code(0), code(1));
     });
   }

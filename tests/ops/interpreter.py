@@ -80,6 +80,7 @@ def tensor_at(address, element):
 def skip_the_compiler(monkeypatch, function):
     """Each Triton launch goes to `function`, a kind of `Interpreted`. Nothing of that stays in a cache."""
     from surgery.cuda import triton as compiler
+    from surgery.ops.attention import sparse_builds
     from surgery.ops.attention import triton as attention
     from surgery.ops.gemm import triton as gemm
 
@@ -88,6 +89,7 @@ def skip_the_compiler(monkeypatch, function):
     monkeypatch.setattr(gemm, "TritonFunction", function)
     monkeypatch.setattr(gemm, "_function", gemm._function.__wrapped__)
     monkeypatch.setattr(attention, "_loaded", attention._loaded.__wrapped__)
+    monkeypatch.setattr(sparse_builds, "loaded", sparse_builds.loaded.__wrapped__)
 
 
 def bind_on_the_cpu(monkeypatch, capability, processors=3):

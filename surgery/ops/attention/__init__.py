@@ -12,7 +12,7 @@ from surgery.cuda.recording import call_on_replay
 from surgery.errors import KernelError, OptionError
 from surgery.ops import store
 from surgery.ops.activation import activation
-from surgery.ops.attention import cudnn, hopper, reference, sparse_reference
+from surgery.ops.attention import cudnn, hopper, reference, sparse_reference, unfused_store
 from surgery.ops.attention.problem import TILE, Problem
 from surgery.ops.attention.sparse_layout import Layout
 from surgery.ops.records import Destination, Operand, Store
@@ -75,12 +75,16 @@ def _launch(problem: Problem, out: Destination) -> Launched | None:
     store.check(q, out, q.shape, problem.v.dtype)
     if not q.numel():
         return None
-    if problem.sharing > 1 or _sparse_layout(problem) is not None:
-        raise KernelError("No kernel runs sparse attention or grouped heads")
+    layout = _sparse_layout(problem)
     try:
-        kernel = backend(problem.kind, q.device, problem.head_dim, problem.key_lengths is not None)
+        kernel = backend(problem.kind, q.device, problem.head_dim, problem.key_lengths is not None, layout is not None)
     except OptionError as error:
         raise KernelError(f"No kernel runs this attention: {error}") from error
+    if layout is not None:
+        from surgery.ops.attention import sparse  # a CPU build of torch has no Triton
+
+        sparse.Stages(problem, layout, kernel).run(out)
+        return None
     if kernel == "hopper":
         return hopper.run(problem, out)
     run_portable(kernel, problem, out)
@@ -90,23 +94,20 @@ def _launch(problem: Problem, out: Destination) -> Launched | None:
 def run_portable(kernel: str, problem: Problem, out: Destination) -> None:
     """8-bit attention by "cudnn" or "triton", then the store as a kernel of its own."""
     q, k, v, scales = problem.q, problem.k, problem.whole_v(), problem.scales
-    width = q.shape[2]
-    y = v.new_empty(q.shape) if out.dense is None else out.dense[..., out.column : out.column + width]
 
     def heads(*tensors: Tensor) -> list[Tensor]:
         return [x.unflatten(-1, (-1, problem.head_dim)) for x in tensors]
 
-    if kernel == "cudnn":
-        assert scales is not None
-        v = activation(v, Store("e4m3", scales[2:], dense=False)).data[..., :width]
-        call_on_replay(cudnn.run, *heads(q, k, v), scales, *heads(y))
-    else:
-        from surgery.ops.attention import triton  # a CPU build of torch has no Triton
+    with unfused_store.values_for(problem, out) as y:
+        if kernel == "cudnn":
+            assert scales is not None
+            v = activation(v, Store("e4m3", scales[2:], dense=False)).data[..., : k.shape[2]]
+            call_on_replay(cudnn.run, *heads(q, k, v), scales, *heads(y))
+        else:
+            from surgery.ops.attention import triton  # a CPU build of torch has no Triton
 
-        q, k, v, result = heads(q, k, v, y)
-        triton.run(q, k, v, result, scales, problem.key_lengths)
-    if out.codes is not None:
-        activation(y, Store(into=out.operand._replace(dense=None), column=out.column))
+            q, k, v, result = heads(q, k, v, y)
+            triton.run(q, k, v, result, scales, problem.key_lengths)
 
 
 _op = Op("attention", _reference, _launch, store.WRITTEN)

@@ -1,6 +1,7 @@
 """Attention on E4M3 Q, K and V with static scales, through cuDNN (the `cudnn` extra)."""
 
 import functools
+import math
 import os
 import threading
 from types import ModuleType
@@ -110,6 +111,7 @@ def run(
     out_scale: Tensor | None = None,
 ) -> None:
     """`q`, `k` and `v` are E4M3 bytes `[B, S, H, D]`, and `scales` the bits `[3]` of their scales.
+    K and V may have fewer heads than Q, by a whole factor.
 
     `out` has `q`'s shape and 16-byte-aligned strides. It takes 16-bit values, or E4M3 bytes with
     the scale `out_scale` (bits `[1]`). Before Blackwell cuDNN writes only E4M3, so there
@@ -117,7 +119,7 @@ def run(
     """
     batch, _, heads, width = q.shape
     require(q, "Q", q, q.shape, torch.uint8)
-    require(q, "K", k, (batch, k.shape[1], heads, width), torch.uint8)
+    require(q, "K", k, (batch, k.shape[1], math.gcd(heads, k.shape[2]), width), torch.uint8)
     require(q, "V", v, k.shape, torch.uint8)
     require(q, "The attention scales", scales, (3,), torch.int32)
     require(q, "The result", out, q.shape, torch.uint8 if out_scale is not None else out.dtype)

@@ -1,4 +1,4 @@
-"""Launches our attention kernels for Hopper (kernels/attention.cu and attention_16bit.cu)."""
+"""Launches our kernels for Hopper (kernels/attention.cu, attention_16bit.cu and attention_sparse.cu)."""
 
 import functools
 from collections.abc import Iterator
@@ -14,16 +14,18 @@ from surgery.cuda.tensor_map import TensorMap, encode
 from surgery.ops import store
 from surgery.ops.attention import inputs
 from surgery.ops.attention.problem import TILE, Problem
+from surgery.ops.attention.sparse_layout import BLOCK, Blocks, Layout
 from surgery.ops.checks import aligned
 from surgery.ops.records import Destination
 
 # Pairs of blocks share each K and V tile, halving L2 traffic, but take queries 256 at a time.
 _PAIR_FROM_QUERIES = 8192
+_SHARED_8BIT = 215 * 1024
 
 
 @functools.cache
-def _kernel(kind: str, form: store.Form, cluster: int, key_lengths: bool) -> Kernel:
-    entry, shared_bytes = ("attention_16bit", 225 * 1024) if kind == "bf16" else ("attention", 215 * 1024)
+def _kernel(kind: str, form: store.Form, cluster: int, key_lengths: bool, sharing: int = 1) -> Kernel:
+    entry, shared_bytes = ("attention_16bit", 225 * 1024) if kind == "bf16" else ("attention", _SHARED_8BIT)
     values = (
         {"v": TensorMap} if kind == "bf16" else dict.fromkeys(("v", "q_scale", "k_scale", "v_scale"), POINTER)
     )
@@ -42,11 +44,37 @@ def _kernel(kind: str, form: store.Form, cluster: int, key_lengths: bool) -> Ker
         INT8=kind == "int8",
         CLUSTER=cluster,
         KEY_LENGTHS=key_lengths,
+        SHARING=sharing,
     )
 
 
-def _map_of(x: Tensor) -> TensorMap:
-    return encode(x.data_ptr(), x.shape, x.stride(), (1, TILE, TILE // x.itemsize), x.itemsize)
+@functools.cache
+def _sparse_kernel(kind: str, form: store.Form, cluster: int) -> Kernel:
+    sizes = "batch heads sharing tokens slots sparse_tiles dense_tiles tail_steps sparse_steps dense_steps"
+    return Kernel(
+        "attention_sparse.cu",
+        "attention_sparse",
+        structure(
+            "Params",
+            q=TensorMap,
+            k=TensorMap,
+            **dict.fromkeys(("v", "q_scale", "k_scale", "v_scale", "order", "routes"), POINTER),
+            **dict.fromkeys(sizes.split(), INTEGER),
+            store=store.Fields,
+        ),
+        threads=384,
+        shared_bytes=_SHARED_8BIT,
+        hopper_only=True,
+        **form.macros(),
+        SHARED_BYTES=_SHARED_8BIT,
+        INT8=kind == "int8",
+        CLUSTER=cluster,
+        KEY_LENGTHS=False,
+    )
+
+
+def _map_of(x: Tensor, rows: int = TILE) -> TensorMap:
+    return encode(x.data_ptr(), x.shape, x.stride(), (1, rows, TILE // x.itemsize), x.itemsize)
 
 
 def run(problem: Problem, out: Destination, converted: inputs.Converted | None = None) -> Launched | None:
@@ -61,7 +89,7 @@ def run(problem: Problem, out: Destination, converted: inputs.Converted | None =
     batch, queries, width = q.shape
     heads, cluster = width // TILE, 2 if queries >= _PAIR_FROM_QUERIES else 1
     kernel = _kernel(
-        problem.kind, store.form_of(out, problem.v.dtype), cluster, problem.key_lengths is not None
+        problem.kind, store.form_of(out, problem.v.dtype), cluster, problem.key_lengths is not None, problem.sharing
     )
     function = kernel.on(q.get_device())
     clusters = min(batch * heads * -(-queries // (TILE * cluster)), function.resident_blocks // cluster)
@@ -79,6 +107,39 @@ def run(problem: Problem, out: Destination, converted: inputs.Converted | None =
     )
 
 
+def run_sparse(
+    problem: Problem, layout: Layout, order: Tensor, blocks: Blocks, routes: Tensor, out: Destination
+) -> None:
+    if problem.scales is None:
+        scales = {"q_scale": blocks.q_scales.data_ptr(), "v_scale": blocks.v_scales.data_ptr()}
+    else:
+        at = problem.scales.data_ptr()
+        scales = {"q_scale": at, "k_scale": at + 4, "v_scale": at + 8}
+    cluster = layout.tile // TILE
+    function = _sparse_kernel(problem.kind, store.form_of(out, problem.v.dtype), cluster).on(order.get_device())
+    clusters = min(layout.batch * layout.heads * layout.tiles, function.resident_blocks // cluster)
+    function(
+        (clusters * cluster, 1, 1),
+        q=_map_of(blocks.q_codes.flatten(0, 1)),
+        k=_map_of(blocks.k_codes.flatten(0, 2), BLOCK),
+        v=blocks.v_codes.data_ptr(),
+        order=order.data_ptr(),
+        routes=routes.data_ptr(),
+        batch=layout.batch,
+        heads=layout.heads,
+        sharing=problem.sharing,
+        tokens=layout.tokens,
+        slots=layout.slots,
+        sparse_tiles=layout.sparse_tiles,
+        dense_tiles=layout.tiles - layout.sparse_tiles,
+        tail_steps=layout.tail_steps,
+        sparse_steps=layout.sparse_steps,
+        dense_steps=layout.dense_steps,
+        store=store.fields(out, layout.batch * layout.tokens, layout.heads * TILE),
+        **scales,
+    )
+
+
 def variants() -> Iterator[Kernel]:
     e4m3, nvfp4 = store.Form(torch.bfloat16, False, "e4m3"), store.Form(torch.float16, True, "nvfp4")
     yield _kernel("fp8", e4m3, 2, False)
@@ -86,3 +147,6 @@ def variants() -> Iterator[Kernel]:
     yield _kernel("int8", nvfp4, 1, True)
     yield _kernel("bf16", e4m3, 2, False)
     yield _kernel("bf16", nvfp4, 1, True)
+    yield _kernel("int8", e4m3, 2, True, 4)
+    yield _sparse_kernel("int8", e4m3, 1)
+    yield _sparse_kernel("fp8", nvfp4, 2)

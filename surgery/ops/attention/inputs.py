@@ -31,7 +31,7 @@ class Converted(NamedTuple):
 
 
 @functools.cache
-def _kernel(entry: str, dtype: torch.dtype, int8: bool, key_lengths: bool) -> Kernel:
+def _kernel(entry: str, dtype: torch.dtype, int8: bool, key_lengths: bool, sharing: int = 1) -> Kernel:
     return Kernel(
         "attention_inputs.cu",
         entry,
@@ -41,6 +41,7 @@ def _kernel(entry: str, dtype: torch.dtype, int8: bool, key_lengths: bool) -> Ke
         HALF=is_half(dtype),
         INT8=int8,
         KEY_LENGTHS=key_lengths,
+        SHARING=sharing,
     )
 
 
@@ -61,10 +62,10 @@ def convert(problem: Problem) -> Converted:
         )
         return Converted(q, k, v_tiles, problem.scales, scales)
 
-    planes, splits = batch * heads, min(tiles, _MAX_SPLITS)
+    planes, splits, sharing = batch * heads, min(tiles, _MAX_SPLITS), problem.sharing
     q_codes, k_codes = v_tiles.new_empty(q.shape), v_tiles.new_empty(k.shape)
     # One allocation: the partial statistics, then the scales of V, K and Q.
-    floats = q.new_empty(planes * (splits * 2 * TILE + TILE + 4 * tiles + queries), dtype=torch.float32)
+    floats = q.new_empty(planes * (splits * 2 * TILE + TILE + 4 * tiles + sharing * queries), dtype=torch.float32)
     v_at = floats.data_ptr() + 4 * planes * splits * 2 * TILE
     k_at = v_at + 4 * planes * TILE
     scales = {"v_scale": v_at, "k_scale": k_at, "q_scale": k_at + 4 * planes * 4 * tiles}
@@ -72,12 +73,13 @@ def convert(problem: Problem) -> Converted:
     fields |= {"q_codes": q_codes.data_ptr(), "k_codes": k_codes.data_ptr()} | scales
     for entry, blocks in (
         ("attention_statistics", 2 * splits),
-        ("attention_inputs", 2 * tiles - (-queries // TILE)),
+        ("attention_inputs", 2 * tiles + sharing * -(-queries // TILE)),
     ):
-        _kernel(entry, v.dtype, True, has_lengths).on(device)((blocks * heads, batch, 1), **fields)
+        _kernel(entry, v.dtype, True, has_lengths, sharing).on(device)((blocks * heads, batch, 1), **fields)
     return Converted(q_codes, k_codes, v_tiles, floats, scales)
 
 
 def variants() -> Iterator[Kernel]:
     yield _kernel("attention_inputs", torch.bfloat16, True, False)
     yield _kernel("attention_inputs", torch.float16, False, True)
+    yield _kernel("attention_inputs", torch.bfloat16, True, True, 4)

@@ -14,6 +14,8 @@ the *tail*, whose blocks hold 64 pooled keys each, then the chosen blocks, then 
 import math
 from typing import NamedTuple, Self
 
+from torch import Tensor
+
 from surgery import formats
 from surgery.ops.attention.problem import TILE, Problem
 
@@ -31,6 +33,17 @@ RIDGE = 0.01  # keeps a metric positive after it is rounded to FP16
 FADE = 1e-4  # an axis that keeps less of its square when it is made orthogonal is mostly rounding, and fades
 TINY = 1e-30
 LARGEST = 60000.0  # what is not below this, NaN included, counts as zero in a statistic
+
+
+class Blocks(NamedTuple):
+    """Q, K and V in the slots' order, as the attention kernels read them. Scales are FP32."""
+
+    q_codes: Tensor  # [B, H, slots, D]
+    q_scales: Tensor  # [B, H, slots]
+    k_codes: Tensor  # [B, K's heads, plane blocks, 64, D]
+    k_scales: Tensor  # [B, K's heads, plane blocks]
+    v_codes: Tensor  # [B, K's heads, plane blocks, D, 64]
+    v_scales: Tensor  # [B, K's heads, D]
 
 
 class Layout(NamedTuple):

@@ -18,7 +18,7 @@ from surgery.ops.triton_dot import UNIT_SCALED_FP8
 
 
 def compile_for(
-    capability: int, dtype: torch.dtype, head_dim: int, static: bool, lengths: bool
+    capability: int, dtype: torch.dtype, head_dim: int, static: bool, lengths: bool, sharing: int = 1
 ) -> list[compiler.Compiled]:
     """`statistics` unless `static`, then `prepare` and `attend`."""
     half = "fp16" if is_half(dtype) else "bf16"
@@ -35,6 +35,7 @@ def compile_for(
         "D": head_dim,
         "STATIC": static,
         "LENGTHS": lengths,
+        "SHARING": sharing,
         "UNIT_SCALES": capability in UNIT_SCALED_FP8,
     }
 
@@ -70,7 +71,7 @@ def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scales: Tensor | None, len
     if aligned(out) is not out:
         raise KernelError("Attention needs a result with 16-byte-aligned rows")
     q, k, v = map(aligned, (q, k, v))
-    (batch, queries, heads, width), keys, device = q.shape, k.shape[1], q.get_device()
+    (batch, keys, heads, width), (queries, query_heads), device = k.shape, q.shape[1:3], q.get_device()
     planes, padded = batch * heads, formats.round_up(keys, kernels.GROUP.value)
     k_codes = k.new_empty((planes, padded, width), dtype=torch.uint8)
     v_tiles = torch.empty_like(k_codes, dtype=torch.uint8 if driver.capability(device) >= 89 else v.dtype)
@@ -85,13 +86,13 @@ def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scales: Tensor | None, len
     common = {"keys": keys, "lengths": address(lengths)}
     sources = strided("k", k) | strided("v", v) | {"partials": partials}
     steps = {"scales": address(scales), "k_steps": k_steps, "v_steps": v_steps}
-    *first, prepare, attend = _loaded(device, v.dtype, width, scales is not None, lengths is not None)
+    *first, prepare, attend = _loaded(device, v.dtype, width, scales is not None, lengths is not None, query_heads // heads)
     for statistics in first:
         statistics((kernels.SPLITS.value, heads, batch), **common, **sources)
     grid = (padded // kernels.GROUP.value, heads, batch)
     prepare(grid, **common, **sources, **steps, k_out=k_codes.data_ptr(), v_out=v_tiles.data_ptr())
     attend(
-        (-(-queries // kernels.QUERIES.value), heads, batch),
+        (-(-queries // kernels.QUERIES.value), query_heads, batch),
         **common | steps | strided("q", q) | strided("out", out),
         k=k_codes.data_ptr(),
         v=v_tiles.data_ptr(),

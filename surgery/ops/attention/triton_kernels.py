@@ -12,6 +12,7 @@ P @ V starts from zero and is added in FP32, since FP8 tensor cores keep few bit
 
 STATIC: Q and K are E4M3 already, and `scales` holds Q's, K's and V's. Where the GPU has no E4M3,
 `v_out` is 16-bit, and so is P.
+SHARING: so many neighbouring heads of Q read one head of K and V.
 UNIT_SCALES: as in `triton_dot`.
 LENGTHS: a sample sees only its first `lengths[sample]` keys. One that has none gets zeros.
 """
@@ -30,7 +31,7 @@ SMALLEST_RANGE = tl.constexpr(1e-12)
 
 
 @triton.jit
-def _plane():
+def this_plane():
     return tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
 
 
@@ -49,7 +50,7 @@ def _length(lengths, keys, LENGTHS: tl.constexpr):
 
 
 @triton.jit
-def _to_int8(x):
+def to_int8(x):
     """Adding 1.5 x 2^23 rounds to the nearest even integer and leaves it in the low bits."""
     return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
@@ -69,7 +70,7 @@ def statistics(
         total += tl.load(_rows(k, k_batch, k_token, k_head, tokens, D), inside, 0.0).to(tl.float32)
         values = tl.load(_rows(v, v_batch, v_token, v_head, tokens, D), inside, 0.0).to(tl.float32)
         largest = tl.maximum(largest, tl.abs(values))
-    out = partials + (_plane() * SPLITS + tl.program_id(0)) * 2 * D + tl.arange(0, D)
+    out = partials + (this_plane() * SPLITS + tl.program_id(0)) * 2 * D + tl.arange(0, D)
     tl.store(out, tl.sum(total, 0))
     tl.store(out + D, tl.max(largest, 0))
 
@@ -84,8 +85,8 @@ def prepare(
     within, channels = tl.arange(0, GROUP), tl.arange(0, D)
     tokens = tl.program_id(0) * GROUP + within
     inside = (tokens < keys)[:, None]
-    first = (_plane() * tl.num_programs(0) + tl.program_id(0)) * GROUP
-    parts = partials + (_plane() * SPLITS + tl.arange(0, SPLITS)[:, None]) * 2 * D + channels[None, :]
+    first = (this_plane() * tl.num_programs(0) + tl.program_id(0)) * GROUP
+    parts = partials + (this_plane() * SPLITS + tl.arange(0, SPLITS)[:, None]) * 2 * D + channels[None, :]
 
     codes = tl.load(_rows(k, k_batch, k_token, k_head, tokens, D), inside, 0.0)
     if STATIC:
@@ -97,14 +98,14 @@ def prepare(
         steps = tl.maximum(largest, SMALLEST_RANGE) / 127.0
         steps = steps[None, :, None].broadcast_to(16, 4, 2).reshape(GROUP)
         tl.store(k_steps + first + within, steps)
-        codes = _to_int8(centred / steps[:, None])
+        codes = to_int8(centred / steps[:, None])
     tl.store(k_out + (first + within[:, None]) * D + channels[None, :], codes)
 
     values = tl.load(_rows(v, v_batch, v_token, v_head, tokens, D), inside, 0.0)
     if v_out.dtype.element_ty.is_fp8():
         values = tl.div_rn(values.to(tl.float32), v_step[None, :].broadcast_to(GROUP, D)).to(tl.float8e4nv)
         if tl.program_id(0) == 0:
-            tl.store(v_steps + _plane() * D + channels, v_step)
+            tl.store(v_steps + this_plane() * D + channels, v_step)
     transposed = (within // KEYS * KEYS * D + within % KEYS)[:, None] + channels[None, :] * KEYS
     tl.store(v_out + first * D + transposed, values)
 
@@ -146,6 +147,7 @@ def attend(
     q, k, v, k_steps, v_steps, scales, out, lengths,
     queries, keys, q_batch, q_token, q_head, out_batch, out_token, out_head, softmax_scale,
     D: tl.constexpr, STATIC: tl.constexpr, LENGTHS: tl.constexpr, UNIT_SCALES: tl.constexpr,
+    SHARING: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     inside = (tokens < queries)[:, None]
@@ -154,10 +156,10 @@ def attend(
         q_step = tl.zeros((QUERIES,), tl.float32) + tl.load(scales) * tl.load(scales + 1)
     else:
         q_step = tl.maximum(tl.max(tl.abs(codes.to(tl.float32)), 1), SMALLEST_RANGE) / 127.0
-        codes = _to_int8(codes.to(tl.float32) / q_step[:, None])
+        codes = to_int8(codes.to(tl.float32) / q_step[:, None])
     q_step *= softmax_scale * 1.4426950408889634
 
-    first = _plane() * tl.cdiv(keys, GROUP) * GROUP
+    first = this_plane() // SHARING * tl.cdiv(keys, GROUP) * GROUP
     k, v, k_steps = k + first * D, v + first * D, k_steps + first
     zeros = tl.zeros((QUERIES,), tl.float32)
     state = (tl.zeros((QUERIES, D), tl.float32), zeros - float("inf"), zeros - float("inf"), zeros)
@@ -169,7 +171,7 @@ def attend(
 
     acc /= total[:, None]
     if v.dtype.element_ty.is_fp8():
-        acc *= tl.load(v_steps + _plane() * D + tl.arange(0, D))[None, :]
+        acc *= tl.load(v_steps + this_plane() // SHARING * D + tl.arange(0, D))[None, :]
     if LENGTHS:
         acc = tl.where(tl.load(lengths + tl.program_id(2)) > 0, acc, 0.0)
     tl.store(_rows(out, out_batch, out_token, out_head, tokens, D), acc.to(out.dtype.element_ty), inside)
