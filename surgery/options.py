@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import numbers
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ CHOICES = {
     "attention": ("bf16", "fp8", "int8"),
     "gemm": ("auto", "cublas", "triton", "fixed"),
     "mlp_gelu": ("full", "single", "dual", "1", "0"),
+    "sparse_method": ("regroup", "topk"),
     "weights": ("packed", "expanded"),
 }
 # Ours first: it wins over the name that TensorRT-LLM uses.
@@ -34,6 +36,9 @@ class Options:
     attention: str = "bf16"
     attention_min_tokens: int | None = None
     attention_exempt: tuple[str, ...] = ()
+    attention_density: float | None = None
+    sparse_method: str = "regroup"
+    dense_steps: int | float = 0.2
     stock_attention: bool = False
     gemm: str = "auto"
     fuse: bool = True
@@ -59,7 +64,16 @@ class Options:
                 f"weights='expanded' serves only 'fp8' mode, not activations={options.activations!r}. "
                 "Choose activations='fp8' or weights='packed'."
             )
+        if options.attention_density is not None and options.attention == "bf16":
+            raise OptionError(
+                f"attention_density={options.attention_density} needs 8-bit attention, not attention='bf16'. "
+                "Choose attention='int8', or attention_density=None."
+            )
         return options
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.attention_density is not None and self.attention_density < 1
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
@@ -116,6 +130,10 @@ def _choose(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value.lower()
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def _check(name: str, value: Any) -> Any:
     refuse_unknown([name], NAMES)
     if name in CHOICES:
@@ -123,6 +141,20 @@ def _check(name: str, value: Any) -> Any:
     if name == "attention_min_tokens":
         if value is not None and (type(value) is not int or value < 0):
             raise OptionError(f"{name}={value!r} is neither None nor a whole number from 0 up.")
+    elif name == "attention_density":
+        if value is not None and not (_is_number(value) and 0 < value <= 1):
+            raise OptionError(
+                f"{name}={value!r} is not a share above 0 and at most 1. Give one such as 0.25 for a quarter "
+                "of the key blocks, or None for dense attention."
+            )
+        return None if value is None else float(value)
+    elif name == "dense_steps":
+        is_count = isinstance(value, numbers.Integral)
+        if not (_is_number(value) and value >= 0 and (is_count or value <= 1)):
+            raise OptionError(
+                f"{name}={value!r} is neither a count of steps, such as 3, nor a share of them from 0.0 to 1.0."
+            )
+        return int(value) if is_count else float(value)
     elif name == "attention_exempt":
         value = (value,) if isinstance(value, str) else value
         if not isinstance(value, list | tuple) or not all(isinstance(pattern, str) for pattern in value):

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from surgery.engine.sites import Entry
+from surgery.engine.sparsity import Interleaving, Sparse
 from surgery.errors import OptionError
 from surgery.ops import attention as kernels
 from surgery.ops import selftest
+from surgery.ops.attention.problem import Problem, Sparsity
 from surgery.ops.qk import QKNorm
+from surgery.ops.records import DENSE
 
 Rope = tuple[Tensor, Tensor]
 QUERY, KEY = 0, 1  # places in the static scales
@@ -36,16 +39,30 @@ class BoundAttention(NamedTuple):
     exchange: Exchange | None = None
     # Set if other code expects this module's calls. The block then calls it, with tensors.
     module: Callable[..., Any] | None = None
+    sparse: Sparse | None = None
+    # These three come with a call.
     mask: Tensor | None = None
+    sparsity: Sparsity | None = None
+    interleaving: Interleaving | None = None
 
-    def for_call(self, keys: int, mask: Tensor | None = None, *, split: bool = True) -> "BoundAttention":
-        """The attention that serves `keys` keys. `split`: other ranks have more of them."""
-        exchange = self.exchange if split else None
-        short = keys * (1 if exchange is None else exchange.ranks) < self.min_tokens
-        if mask is None and not short and exchange is self.exchange:
+    def for_call(
+        self, keys: int, mask: Tensor | None = None, *, picture: int | None = None, cross: bool = False
+    ) -> "BoundAttention":
+        """The attention that serves this rank's `keys` keys.
+
+        `picture` of them are not text; a block that is not told leaves that to the model's call.
+        `cross`: the keys are another sequence's, of which every rank has all. That is never sparse.
+        """
+        exchange = None if cross else self.exchange
+        ranks = 1 if exchange is None else exchange.ranks
+        if mask is not None or keys * ranks < self.min_tokens:
+            return self._replace(kind="bf16", exchange=exchange, mask=mask)
+        if cross:
+            return self if self.exchange is None else self._replace(exchange=None)
+        if self.sparse is None or (sparsity := self.sparse.among(keys * ranks, picture, ranks)) is None:
             return self
         return self._replace(
-            kind="bf16" if short or mask is not None else self.kind, exchange=exchange, mask=mask
+            sparsity=sparsity, interleaving=self.sparse.interleaving(sparsity, keys * ranks, ranks)
         )
 
     def static_scales(self) -> Tensor | None:
@@ -57,18 +74,28 @@ class BoundAttention(NamedTuple):
 
 
 @torch.compiler.assume_constant_result
-def why_no_kernel(kind: str, device: torch.device, dtype: torch.dtype, head_dim: int, lengths: bool) -> str:
+def why_no_kernel(
+    kind: str, device: torch.device, dtype: torch.dtype, head_dim: int, lengths: bool, sparse: bool = False
+) -> str:
     """Empty if we have one, which has then passed its self-test. On the CPU only 8 bits need ours."""
     if device.type != "cuda":
         return "PyTorch's is the reference" * (kind == "bf16")
     if dtype not in (torch.bfloat16, torch.float16):
         return f"it runs in {dtype}"
     try:
-        kernels.backend(kind, device, head_dim, lengths)
+        kernels.backend(kind, device, head_dim, lengths, sparse)
     except OptionError as error:
         return str(error)
     selftest.attention_kernel(device, dtype, kind, head_dim, lengths)
     return ""
+
+
+def attend_gathered(problem: Problem, interleaving: Interleaving | None) -> Tensor:
+    """Attention over all ranks' tokens. Sparse attention needs the picture's in one piece."""
+    if interleaving is None:
+        return kernels.attention(problem, DENSE).values
+    q, k, v = [interleaving.undo(x) for x in (problem.q, problem.k, problem.v)]
+    return interleaving.redo(kernels.attention(problem._replace(q=q, k=k, v=v), DENSE).values)
 
 
 def kept_keys_first(kept: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

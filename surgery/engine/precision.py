@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 from surgery.cuda import driver
+from surgery.engine.sparsity import Sparse
+from surgery.engine.steps import DenseSteps
 from surgery.errors import OptionError
 from surgery.ops import selftest
 from surgery.ops.gemm.problem import NATIVE_NVFP4
@@ -26,9 +28,20 @@ class Precision(NamedTuple):
     attention_min_tokens: int
     stock_attention: bool
     layer_kinds: tuple[selftest.LayerKind, ...]  # in the whole model
+    # For each attention module in it, None if it is dense. Empty if all are.
+    sparse: tuple[Sparse | None, ...] = ()
+    dense_steps: DenseSteps | None = None  # None where `sparse` is empty
     # These two come with a call, since a model may be loaded on one device and run on another.
     device: torch.device = torch.device("meta")
     dtype: torch.dtype = torch.float32
+
+    def in_this_step(self) -> "Precision":
+        """A dense step shares its bindings and recordings with dense attention."""
+        dense = self.dense_steps is not None and self.dense_steps.now
+        return self._replace(sparse=(), dense_steps=None) if dense else self
+
+    def sparse_at(self, index: int) -> Sparse | None:
+        return self.sparse[index] if self.sparse else None
 
     def on(self, device: torch.device, dtype: torch.dtype) -> "Precision":
         """With "auto" resolved. On a GPU, the kernels have then passed their self-test."""

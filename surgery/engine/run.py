@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery.cuda.recording import call_on_replay
-from surgery.engine.attention import KEY, QUERY, BoundAttention, Rope
+from surgery.engine.attention import KEY, QUERY, BoundAttention, Rope, attend_gathered
 from surgery.engine.linear import Linear, finish
 from surgery.engine.sites import BoundSite
 from surgery.ops.attention import attention
@@ -99,11 +99,11 @@ class Run:
             y = call_on_replay(attn.stock, q, k, values[0], attn.head_dim, attn.mask, exchange)
             return self._finish(y, PLAIN, store)
         more = values[1] if len(values) > 1 else None
-        problem = Problem(q, k, values[0], attn.head_dim, attn.kind, more, attn.static_scales())
+        problem = Problem(q, k, values[0], attn.head_dim, attn.kind, more, attn.static_scales(), None, attn.sparsity)
         if exchange is None or exchange.ranks == 1:
             return attention(problem, store)
         q, k, v = exchange.split_heads(attn.head_dim, q, k, problem.whole_v())
-        y = attention(problem._replace(q=q, k=k, v=v, more_v=None), DENSE).values
+        y = attend_gathered(problem._replace(q=q, k=k, v=v, more_v=None), attn.interleaving)
         return self._finish(exchange.split_tokens(y), PLAIN, store)
 
     def _multiply(

@@ -67,7 +67,7 @@ def joint_attention(
     q, k, v = run.project(h, b.attn_in)
     c_q, c_k, c_v = run.project(c_h, b.context_attn_in)
     tokens = c_k.shape[1], k.shape[1]
-    attn = b.attn.for_call(sum(tokens), _mask_in(extra))
+    attn = b.attn.for_call(sum(tokens), _mask_in(extra), picture=tokens[1])
     q = run.queries(attn, rope, norm_added_q=c_q, norm_q=q)
     k, values = run.keys_and_values(attn, rope, norm_added_k=(c_k, c_v), norm_k=(k, v))
     c_y, y = run.attention(attn, q, k, values).values.split_with_sizes(tokens, 1)
@@ -91,7 +91,7 @@ def single_block(
     left, right = b.proj_out_in.side_by_side(x, x.shape[2], 4 * x.shape[2])
     run.activate(h, b.attn_in, to=right)
     if b.attn.module is None:
-        both = single_attention(b, run, h, rope, extra, to=left)
+        both = single_attention(b, run, h, rope, extra, to=left, picture=hidden_states.shape[1])
     else:
         both = run.store(b.attn.module(hidden_states=h.values, image_rotary_emb=rope, **extra), to=left)
 
@@ -101,10 +101,10 @@ def single_block(
 
 
 def single_attention(
-    b: Parts, run: Run, h: Operand, rope: Rope | None, extra: dict[str, Any], to: Any
+    b: Parts, run: Run, h: Operand, rope: Rope | None, extra: dict[str, Any], to: Any, picture: int | None = None
 ) -> Operand:
     q, k, v = run.project(h, b.attn_in)
-    attn = b.attn.for_call(k.shape[1], _mask_in(extra))
+    attn = b.attn.for_call(k.shape[1], _mask_in(extra), picture=picture)
     q = run.queries(attn, rope, norm_q=q)
     k, values = run.keys_and_values(attn, rope, norm_k=(k, v))
     return run.attention(attn, q, k, values, to=to)

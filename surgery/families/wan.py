@@ -57,7 +57,7 @@ def cross_attention(
     images = context.shape[1] - TEXT_TOKENS if hasattr(b, "attn2_image") else 0
     (q,) = run.project(h, b.attn2_in)
     k, v = run.project(run.store(context[:, images:] if images else context, to=b.attn2_text), b.attn2_text)
-    attn = b.attn2.for_call(min(k.shape[1], images) if images > 0 else k.shape[1], split=False)
+    attn = b.attn2.for_call(min(k.shape[1], images) if images > 0 else k.shape[1], cross=True)
     q = run.queries(attn, None, norm_q=q)
     k, values = run.keys_and_values(attn, None, norm_k=(k, v))
     if not images:

@@ -15,6 +15,7 @@ from surgery.engine.guard import is_patched
 from surgery.engine.lora import Adapted, Term
 from surgery.engine.precision import Precision
 from surgery.engine.sites import BoundSite, Entry, can_quantize
+from surgery.engine.sparsity import Sparse
 from surgery.errors import OptionError
 from surgery.runtime import attention_override, diffusers_private, lora, offload
 from surgery.runtime.adopt import binding_of
@@ -56,10 +57,10 @@ def bind(root: Any, layout: Layout, precision: Precision) -> BoundModule:
         return BoundModule(precision, None, reason, [], False)
     parts, called = Parts(), []
     read = [module for path, module in layout.skipped.items() if path not in layout.attentions]
-    for (name, path), kind in zip(layout.attentions.items(), precision.attention, strict=True):
+    for index, (name, path) in enumerate(layout.attentions.items()):
         module = find(root, path)
         own = binding_of(module)
-        attention = bind_attention(module, precision, kind)
+        attention = bind_attention(module, precision, precision.attention[index], precision.sparse_at(index))
         if path and (is_watched(module) or needs_stock_forward(module, own.layout)):
             attention = attention._replace(module=module)
             called.append(f"{path}.")
@@ -152,10 +153,11 @@ def require_slices(root: nn.Module, path: str, slices: tuple[str, ...]) -> None:
         )
 
 
-def bind_attention(module: Any, precision: Precision, kind: str) -> BoundAttention:
+def bind_attention(module: Any, precision: Precision, kind: str, sparse: Sparse | None = None) -> BoundAttention:
     device, dtype, head_dim = precision.device, precision.dtype, module.inner_dim // module.heads
     kind = "bf16" if attention_override.skips_scores(module) else kind
-    if kind != "bf16" and (reason := why_no_kernel(kind, device, dtype, head_dim, False)):
+    sparse = None if kind == "bf16" else sparse
+    if kind != "bf16" and (reason := why_no_kernel(kind, device, dtype, head_dim, False, sparse is not None)):
         raise OptionError(reason)
     stock = precision.stock_attention or attention_override.on_module(module)
     norms: dict[str, Any] = {
@@ -173,6 +175,7 @@ def bind_attention(module: Any, precision: Precision, kind: str) -> BoundAttenti
         norms=norms,
         scales=_entry(module, "qkv_scale_bits") if kind == "fp8" else None,
         exchange=None if parallel is None else Ulysses(parallel),
+        sparse=sparse,
     )
 
 

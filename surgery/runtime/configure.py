@@ -11,11 +11,12 @@ from surgery import torch_private
 from surgery.checkpoint.descriptors import Plan
 from surgery.cuda import driver
 from surgery.engine.precision import Precision, resolve, why_slower
+from surgery.engine.steps import dense_steps
 from surgery.errors import OptionError
 from surgery.ops.attention import MIN_TOKENS
 from surgery.ops.selftest import CALIBRATED_NVFP4
 from surgery.options import Options
-from surgery.runtime import graphed_forward
+from surgery.runtime import graphed_forward, sparse
 from surgery.runtime.adopt import Bound, BoundBlock, binding_of
 from surgery.runtime.binding import bind_attention
 from surgery.runtime.diffusers_private import KeepsMergedLayers
@@ -55,7 +56,9 @@ def check_model(model: nn.Module, options: Options, device: torch.device, dtype:
     precision = precision_of(options, state.plan).on(device, dtype)
     for module in model.modules():  # refuses a kind of attention that the GPU lacks, or computes wrongly
         if isinstance(module, KeepsMergedLayers):
-            bind_attention(module, precision, options.attention)
+            binding = binding_of(module)
+            chosen = sparse.sparse_of(options, state.plan, binding.block_name, *binding.attention_names)
+            bind_attention(module, precision, options.attention, chosen)
     if options.weights != state.options.weights and is_offloaded(model):
         raise OptionError(
             "Choose weights= before enabling offloading, which keeps its own list of the tensors."
@@ -96,6 +99,7 @@ def check_options(plan: Plan, options: Options, device: torch.device, dtype: tor
             "`surgery quantize`, or with ModelOpt's attention quantizers (--quantize-mha). "
             "attention='int8' and attention='bf16' need no scales."
         )
+    sparse.check_class(plan, options)
     for pattern in options.attention_exempt:
         if not any(fnmatchcase(block, pattern) for block in plan.blocks):
             span = " ... ".join(plan.blocks[:1] + plan.blocks[1:][-1:]) or "the model's blocks"
@@ -140,8 +144,16 @@ def _apply(model: nn.Module, options: Options) -> None:
     state = loaded(model)
     common, ignored = precision_of(options, state.plan), ignored_blocks(state.plan)
 
-    def kind_of(block: str, attention: nn.Module) -> str:
-        return "bf16" if exemption(options, block, ignored, attention) else options.attention
+    def attending(precision: Precision, binding: Any, modules: list[nn.Module]) -> Precision:
+        block = binding.block_name
+        kinds = tuple("bf16" if exemption(options, block, ignored, m) else options.attention for m in modules)
+        chosen = tuple(
+            None if kind == "bf16" else sparse.sparse_of(options, state.plan, block, name)
+            for kind, name in zip(kinds, binding.attention_names, strict=True)
+        )
+        if not any(chosen):
+            return precision._replace(attention=kinds)
+        return precision._replace(attention=kinds, sparse=chosen, dense_steps=dense_steps(options.dense_steps))
 
     for module in model.modules():
         binding = binding_of(module)
@@ -149,11 +161,12 @@ def _apply(model: nn.Module, options: Options) -> None:
             module.hold_expansion(options.weights == "expanded")
             binding.precision = common
         elif isinstance(module, BoundBlock):
-            binding.precision = precision_of(options, state.plan, binding.block.mlp_gelu)
             binding.replays = options.replay_launches and options.fuse
             attentions = [binding.layout.skipped[path] for path in binding.layout.attentions]
-            kinds = tuple(kind_of(binding.block_name, each) for each in attentions)
-            binding.precision = binding.precision._replace(attention=kinds)
+            own = precision_of(options, state.plan, binding.block.mlp_gelu)
+            binding.precision = attending(own, binding, attentions)
         elif isinstance(module, Bound):
-            binding.precision = common._replace(attention=(kind_of(binding.block_name, module),))
+            binding.precision = attending(common, binding, [module])
+    if options.is_sparse:
+        sparse.follow_calls(model)
     state.options = options

@@ -15,7 +15,7 @@ from surgery.engine.precision import resolve, why_slower
 from surgery.engine.sites import BoundSite
 from surgery.ops.attention import backend
 from surgery.ops.gemm import tuning
-from surgery.runtime import graphed_forward
+from surgery.runtime import graphed_forward, sparse
 from surgery.runtime.adopt import Bound, BoundBlock, binding_of
 from surgery.runtime.binding import DTYPE_NAMES, BoundModule, needs_stock_forward
 from surgery.runtime.configure import exemption
@@ -72,6 +72,7 @@ class _Report:
         yield f"{type(self.model).__name__} in {self.unquantized} on {where}"
         yield f"activations: {mode}{note}{self.slowness('activations')}"
         yield f"attention: {options.attention}{self.slowness('attention')}"
+        yield from sparse.summary(options)
         yield f"gemm: {options.gemm}"
         sizes = {(m.out_features, formats.padded_width(m.in_features)) for m in self.linears.values()}
         for shape, choice in sorted(tuning.choices().items()) if options.gemm == "auto" else ():
@@ -160,11 +161,19 @@ class _Report:
         else:
             text = f"{bound.kind} attention, {backend(bound.kind, self.device, bound.head_dim)} kernel"
             text += f"; {self.unquantized} under {bound.min_tokens:,} keys" * bool(bound.min_tokens)
+            text += self.sparsity(module)
         return text + "; the module is hooked, so it takes and returns tensors" * (bound.module is not None)
 
     def exemption(self, attention: Any) -> str:
         reason = exemption(self.options, binding_of(attention).block_name, self.ignored, attention)
         return f": {reason}" * bool(reason)
+
+    def sparsity(self, attention: Any) -> str:
+        binding = binding_of(attention)
+        if not self.options.is_sparse or binding.precision.attention == ("bf16",):
+            return ""
+        reason = sparse.why_dense(self.plan, binding.block_name, *binding.attention_names)
+        return f"; dense: {reason}" if reason else "; sparse"
 
     def generic_block(self, block: str) -> list[str]:
         rows = [f"  {self.linear(name, block)}" for name in self.linears if name.startswith(f"{block}.")]
@@ -176,7 +185,7 @@ class _Report:
                     f"{kinds} attention on our kernels where the call allows" if kinds else "stock attention"
                 )
                 last = "; ".join(dict.fromkeys(binding.last_calls))
-                rows.append(f"  {name.removeprefix(block + '.')}: {text}{self.exemption(module)}")
+                rows.append(f"  {name.removeprefix(block + '.')}: {text}{self.exemption(module)}{self.sparsity(module)}")
                 rows += [f"    last call: {last}"] * bool(last)
         return rows or ["  no packed linear"]
 

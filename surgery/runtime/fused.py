@@ -13,6 +13,7 @@ from surgery.engine.gradients import without_gradients
 from surgery.engine.guard import Guard
 from surgery.engine.precision import Precision
 from surgery.engine.run import Run, Unfused
+from surgery.engine.sparsity import model_call
 from surgery.families import Block
 from surgery.runtime import attention_override, diffusers_private, offload
 from surgery.runtime.adopt import BINDING, stock_forward
@@ -55,6 +56,11 @@ class FusedBinding:
         self.function, self.layout, self.block_name, self.block = function, layout, block_name, block
         self._kept: _Kept | None = None
 
+    @property
+    def attention_names(self) -> tuple[str, ...]:
+        """In the block."""
+        return tuple(self.layout.attentions)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": None}
 
@@ -62,14 +68,17 @@ class FusedBinding:
         if torch.is_grad_enabled():
             return without_gradients(module, functools.partial(self.forward, module), args, kwargs)
         x: Tensor = args[0] if args else kwargs["hidden_states"]
+        precision = self.precision
+        if precision.sparse:
+            precision = precision.in_this_step()
         if torch.compiler.is_compiling():  # the compiler guards all that binding reads
-            return self.compute(module, self.bind(module, self.precision, x.device, x.dtype), args, kwargs)
+            return self.compute(module, self.bind(module, precision, x.device, x.dtype), args, kwargs)
 
         kept = self._kept
         if kept is None or kept.guard.modules_changed(module):
             kept = self._kept = _Kept(module, self.layout)
         setting = (
-            self.precision,
+            precision,
             x.device,
             x.dtype,
             attention_override.in_force(),
@@ -80,14 +89,14 @@ class FusedBinding:
         if bound is None:
             if len(kept.bound) >= _MAX_BINDINGS:
                 kept.bound = {}
-            bound = kept.bound[setting] = self.bind(module, self.precision, x.device, x.dtype)
+            bound = kept.bound[setting] = self.bind(module, precision, x.device, x.dtype)
         if (
             not (self.replays and kept.recordable and bound.recordable and replay.pays(x))
             or replay.is_observed()
         ):
             return self.compute(module, bound, args, kwargs)
         return kept.replayer(
-            setting, functools.partial(self.compute, module, bound, args, kwargs), (args, kwargs)
+            (setting, model_call.picture) if precision.sparse else setting, functools.partial(self.compute, module, bound, args, kwargs), (args, kwargs)
         )
 
     def bind(

@@ -4,8 +4,9 @@ Every stock processor ends in PyTorch's `scaled_dot_product_attention`. That cal
 attention module's `forward` runs, and nothing else about the module changes.
 """
 
+import inspect
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +15,14 @@ from torch.overrides import TorchFunctionMode
 from surgery import torch_private
 from surgery.engine.attention import kept_keys_first, why_no_kernel
 from surgery.engine.precision import Precision
+from surgery.engine.sparsity import Interleaving, Sparse
 from surgery.ops.activation import activation
 from surgery.ops.attention import attention, backend
-from surgery.ops.attention.problem import Problem
+from surgery.ops.attention.problem import Problem, Sparsity
 from surgery.ops.records import DENSE, Store
-from surgery.runtime import attention_override
+from surgery.runtime import attention_override, diffusers_private
 from surgery.runtime.adopt import stock_forward
+from surgery.runtime.ulysses import Ulysses
 
 
 def is_attention(module: Any) -> bool:
@@ -35,8 +38,10 @@ class GenericAttention:
 
     precision: Precision
 
-    def __init__(self, module: Any, block_name: str) -> None:
-        self.block_name, self.calibrated_with = block_name, _processor_of(module)
+    def __init__(self, module: Any, block_name: str, name: str) -> None:
+        self.block_name, self.attention_names = block_name, (name,)
+        self.calibrated_with = _processor_of(module)
+        self.arguments = list(inspect.signature(module.forward).parameters)
         self.last_calls: list[str] = []  # what served them, for `explain`
 
     def kinds(self, module: Any) -> list[str]:
@@ -59,16 +64,49 @@ class GenericAttention:
             self.last_calls = calls
         if not kinds:
             return stock_forward(module, args, kwargs)
+        precision = self.precision
+        sparse = precision.in_this_step().sparse_at(0) if precision.sparse else None
+        tokens = None if sparse is None else self._tokens(module, sparse, args, kwargs)
         with _Intercepting(
-            kinds, self.precision.attention_min_tokens, torch_private.parameters(module), calls
+            kinds, precision.attention_min_tokens, torch_private.parameters(module), calls, tokens
         ):
             return stock_forward(module, args, kwargs)
 
+    def _tokens(self, module: Any, sparse: Sparse, args: tuple, kwargs: dict[str, Any]) -> "_Tokens":
+        call = dict(zip(self.arguments, args, strict=False)) | kwargs
+        own, text = call[self.arguments[0]].shape[1], call.get("encoder_hidden_states")
+        parallel = diffusers_private.parallel_config(getattr(module, "processor", None))
+        ranks, obstacle = 1 if parallel is None else Ulysses(parallel).ranks, ""
+        if sparse.text != "absent" and _processor_of(module) is not self.calibrated_with:
+            obstacle = "another processor may order the tokens in another way"
+        elif sparse.text != "absent" and parallel is not None and not Ulysses(parallel).is_even:
+            obstacle = "the ranks may hold unequal shares of the text"
+        return _Tokens(sparse, None if text is None and sparse.joined else own, ranks, obstacle)
+
+
+class _Tokens(NamedTuple):
+    """What a sparse module's own call shows."""
+
+    sparse: Sparse
+    picture: int | None
+    ranks: int
+    obstacle: str
+
+    def sparsity(self, queries: int, keys: int) -> tuple[Sparsity | None, str]:
+        """Or the reason why there is none."""
+        if self.obstacle or queries != keys:
+            return None, self.obstacle or "not self-attention"
+        if keys < self.sparse.min_tokens:
+            return None, f"fewer than {self.sparse.min_tokens:,} keys"
+        sparsity = self.sparse.among(keys, self.picture, self.ranks)
+        return sparsity, "the text's tokens are not known" * (sparsity is None)
+
 
 class _Intercepting(TorchFunctionMode):
-    def __init__(self, kinds: list[str], min_tokens: int, tensors: dict[str, Any], calls: list[str]) -> None:
+    def __init__(self, kinds: list[str], min_tokens: int, tensors: dict[str, Any], calls: list[str], tokens: _Tokens | None) -> None:
         super().__init__()
         self.kinds, self.min_tokens, self.tensors, self.calls = kinds, min_tokens, tensors, calls
+        self.tokens = tokens
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -87,27 +125,43 @@ class _Intercepting(TorchFunctionMode):
                 reason = f"fewer than {self.min_tokens:,} keys"
                 continue
             head_dim, masked = int(query.shape[3]), attn_mask is not None
-            if refusal := why_no_kernel(kind, query.device, query.dtype, head_dim, masked):
+            if kind == "bf16" and key.shape[1] != query.shape[1]:
+                reason = reason or "fewer heads in K than in Q"
+                continue
+            sparsity, interleaving, why_dense = None, None, ""
+            if kind != "bf16" and self.tokens is not None:
+                sparsity, why_dense = self.tokens.sparsity(query.shape[2], key.shape[2])
+                if sparsity is not None:
+                    interleaving = self.tokens.sparse.interleaving(sparsity, key.shape[2], self.tokens.ranks)
+            needs = head_dim, masked, sparsity is not None
+            if refusal := why_no_kernel(kind, query.device, query.dtype, *needs):
                 reason = reason or refusal
                 continue
             if not torch.compiler.is_compiling():
-                kernel = f"{kind} attention, {backend(kind, query.device, head_dim, masked)} kernel"
-                self.calls.append(kernel + " with key lengths" * masked + f": {reason}" * bool(reason))
-            return self._run(kind, query, key, value, attn_mask)
+                text = f"{kind} attention, {backend(kind, query.device, *needs)} kernel"
+                text += " with key lengths" * masked + f": {reason}" * bool(reason)
+                text += f", sparse in tokens {sparsity.start:,} to {sparsity.stop:,}" if sparsity else ""
+                self.calls.append(text + f", dense: {why_dense}" * bool(why_dense))
+            return self._run(kind, query, key, value, attn_mask, sparsity, interleaving)
         if not torch.compiler.is_compiling():
             self.calls.append(f"PyTorch's attention: {reason}")
         return None
 
-    def _run(self, kind: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    def _run(self, kind: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sparsity: Sparsity | None, interleaving: Interleaving | None) -> Tensor:
         _, heads, _, head_dim = query.shape
         q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
         scales = lengths = None
-        if mask is not None:
-            k, v, lengths = kept_keys_first(_in_full(mask, query, key)[:, 0, 0], k, v)
+        kept = None if mask is None else _in_full(mask, query, key)[:, 0, 0]
+        if interleaving is not None:
+            q, k, v = [interleaving.undo(x) for x in (q, k, v)]
+            kept = None if kept is None else interleaving.undo(kept)
+        if kept is not None:  # text that comes first stays before the picture's span, so it stays exact
+            k, v, lengths = kept_keys_first(kept, k, v)
         if kind == "fp8":
             scales = self.tensors["qkv_scale_bits"]
             q, k = _as_e4m3(q, scales[:1]), _as_e4m3(k, scales[1:2])
-        y = attention(Problem(q, k, v, head_dim, kind, None, scales, lengths), DENSE).values
+        y = attention(Problem(q, k, v, head_dim, kind, None, scales, lengths, sparsity), DENSE).values
+        y = y if interleaving is None else interleaving.redo(y)
         return y.unflatten(2, (heads, head_dim)).transpose(1, 2)
 
 
@@ -133,10 +187,12 @@ def _beyond_our_kernels(
     """What the call asks for that they do not compute; empty if nothing."""
     if dropout_p or is_causal:
         return "dropout or a causal mask"
-    if q.ndim != 4 or k.shape != v.shape or (*k.shape[:2], *k.shape[3:]) != (*q.shape[:2], q.shape[3]):
-        return "K and V differ from Q in their samples, heads or width"
+    if q.ndim != 4 or k.shape != v.shape or (*k.shape[:1], *k.shape[3:]) != (q.shape[0], q.shape[3]):
+        return "K and V differ from Q in their samples or width"
     if not k.numel() or not q.dtype == k.dtype == v.dtype or not q.device == k.device == v.device:
         return "no keys, or mixed dtypes or devices"
+    if q.shape[1] % k.shape[1] or (k.shape[1] not in (1, q.shape[1]) and not enable_gqa):
+        return "K's heads do not fit Q's"
     if scale is not None and not math.isclose(scale, q.shape[3] ** -0.5, rel_tol=1e-6):
         return "its own softmax scale"
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):

@@ -11,6 +11,8 @@ from torch import nn
 from surgery import torch_private
 from surgery.engine.graphs import MAX_GRAPHS, StepGraphs
 from surgery.engine.guard import has_other_forward, is_patched
+from surgery.engine.sparsity import model_call
+from surgery.engine.steps import dense_steps
 from surgery.errors import OptionError
 from surgery.runtime import attention_override
 from surgery.runtime.adopt import BoundBlock, binding_of
@@ -73,9 +75,10 @@ class GraphedForward:
         return type(self.model).forward(self.model, *args, **kwargs)
 
     def setting(self) -> Hashable:
-        cuda = torch.backends.cuda
+        cuda, options = torch.backends.cuda, loaded(self.model).options
         return (
-            loaded(self.model).options,
+            options,
+            options.is_sparse and (dense_steps(options.dense_steps).now, model_call.picture),
             attention_override.in_force(),
             active_backend(),
             torch.nn.functional.scaled_dot_product_attention,

@@ -81,9 +81,9 @@ def _place(model: nn.Module, layer: Layer, modulates: bool, fp32: bool) -> None:
 
 def _intercept_attention(model: nn.Module, plan: Plan) -> None:
     for name in plan.blocks:
-        for module in find(model, name).modules():
+        for path, module in find(model, name).named_modules():
             if is_attention(module) and sum(map(is_attention, module.modules())) == 1:
-                adopt(module, Bound, binding=GenericAttention(module, name))
+                adopt(module, Bound, binding=GenericAttention(module, name, path))
 
 
 def _fuse_blocks(model: nn.Module, plan: Plan, family: families.Family) -> None:

@@ -18,9 +18,14 @@ class Ulysses:
         self.parallel, self._config = parallel, parallel.context_parallel_config
         self.ranks = 1 if self._config is None else self._config.ulysses_degree * self._config.ring_degree
 
+    @property
+    def is_even(self) -> bool:
+        """Whether the exchange is Ulysses' alone, among ranks that hold equally many tokens."""
+        return self._config is None or not (self._config.ring_degree > 1 or self._config.ulysses_anything)
+
     def split_heads(self, head_dim: int, *tensors: Tensor) -> list[Tensor]:
         """Each from `[B, S, W]` to `[B, S x ranks, W / ranks]`."""
-        if self._config.ring_degree > 1 or self._config.ulysses_anything:
+        if not self.is_even:
             raise OptionError(
                 "8-bit attention runs with ulysses_degree alone, not with ring_degree or ulysses_anything. "
                 "Drop those, or choose attention='bf16'."

@@ -24,6 +24,7 @@ HOSTS = ("diffusers", "accelerate", "peft")
 NAMES_A_FAMILY = {
     "surgery/options.py": "TRTLLM_FLUX_FUSED_MLP_GELU",  # a released environment variable
     "surgery/checkpoint/model/version1.py": "",  # any line: it describes format version 1
+    "surgery/runtime/token_orders.py": "Model",  # a table of diffusers' classes, fused or not
 }
 
 TORCH_PRIVATE, DIFFUSERS_PRIVATE = "surgery/torch_private.py", "surgery/runtime/diffusers_private.py"

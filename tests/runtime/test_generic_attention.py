@@ -128,6 +128,11 @@ def test_key_masks_with_holes_and_with_nothing_kept(attend, device):
         assert found[2].any() == (len(mask) == 1)
 
 
+def test_grouped_heads(attend):
+    found, expected, call = attend(kv_heads=1, enable_gqa=True)
+    assert call.startswith("int8") and 0.005 < error(found, expected) < 0.06
+
+
 def test_a_call_without_queries(attend):
     found, expected, call = attend(queries=0)
     assert found.shape == expected.shape and call.startswith("int8")
@@ -141,7 +146,6 @@ def test_what_our_kernels_do_not_compute_stays_with_pytorch(attend):
         "or heads": dict(mask=torch.rand(3, 2, 1, 150, generator=rng) < 0.5),
         "a causal mask": dict(is_causal=True),
         "its own softmax scale": dict(scale=0.05),
-        "K and V differ from Q": dict(kv_heads=1, enable_gqa=True),
     }.items():
         found, expected, call = attend(**arguments)
         assert call.startswith("PyTorch's attention") and reason in call

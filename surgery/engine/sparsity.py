@@ -1,0 +1,71 @@
+"""Which tokens of an attention call may be pooled. Only the picture's are: the text's stay exact."""
+
+import threading
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surgery.ops.attention.problem import Sparsity
+
+# With fewer keys than this, ordering and choosing blocks would eat most of what they save.
+MIN_SPARSE_TOKENS = 8192
+
+
+class _ModelCall(threading.local):
+    def __init__(self) -> None:
+        self.picture: int | None = None  # its tokens, on all ranks together
+
+
+# The host fills it in while the model runs, for the blocks that get one joined sequence.
+model_call = _ModelCall()
+
+
+class Sparse(NamedTuple):
+    """The options, and the order of the tokens, for one attention module."""
+
+    density: float
+    method: str
+    min_tokens: int
+    text: str  # where it stands among the keys: "first", "last", or "absent"
+    joined: bool  # a module that gets one sequence gets the text in it
+    # Each rank holds a slice of the joined sequence. Otherwise it joins its slices of the text and picture.
+    joined_before_split: bool
+
+    def among(self, keys: int, picture: int | None, ranks: int) -> Sparsity | None:
+        """For `keys` keys on all ranks together, of which this rank's `picture` are not text. None: dense."""
+        if keys < self.min_tokens:
+            return None
+        if self.text == "absent":
+            return Sparsity(self.density, self.method, 0, keys)
+        tokens = model_call.picture if picture is None else picture * ranks
+        if tokens is None or tokens > keys:
+            if not torch.compiler.is_compiling():
+                message = "Attention stays dense, since this call does not show which of its tokens are text."
+                warnings.warn(message, stacklevel=2)
+            return None
+        start = keys - tokens if self.text == "first" else 0
+        return Sparsity(self.density, self.method, start, start + tokens)
+
+    def interleaving(self, sparsity: Sparsity, keys: int, ranks: int) -> "Interleaving | None":
+        """How the text lies among the picture once the ranks' tokens have been gathered, if it does."""
+        if ranks == 1 or self.joined_before_split or sparsity.stop - sparsity.start == keys:
+            return None
+        return Interleaving(ranks, sparsity.start or sparsity.stop)
+
+
+class Interleaving(NamedTuple):
+    """Two streams that alternate along tokens, a slice of each from every rank."""
+
+    ranks: int
+    first: int  # tokens of the stream that comes first
+
+    def undo(self, x: Tensor) -> Tensor:
+        """`[a0, b0, a1, b1]` to `[a0, a1, b0, b1]`."""
+        streams = torch.unflatten(x, 1, (self.ranks, -1)).tensor_split([self.first // self.ranks], 2)
+        return torch.cat([stream.flatten(1, 2) for stream in streams], 1)
+
+    def redo(self, x: Tensor) -> Tensor:
+        streams = x.tensor_split([self.first], 1)
+        return torch.cat([torch.unflatten(stream, 1, (self.ranks, -1)) for stream in streams], 2).flatten(1, 2)
