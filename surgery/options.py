@@ -152,7 +152,7 @@ def _check(name: str, value: Any) -> Any:
         is_count = isinstance(value, numbers.Integral)
         if not (_is_number(value) and value >= 0 and (is_count or value <= 1)):
             raise OptionError(
-                f"{name}={value!r} is neither a count of steps, such as 3, nor a share of them from 0.0 to 1.0."
+                f"{name}={value!r} is neither a count of steps, such as 3, nor a share from 0.0 to 1.0."
             )
         return int(value) if is_count else float(value)
     elif name == "attention_exempt":

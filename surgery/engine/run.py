@@ -99,7 +99,9 @@ class Run:
             y = call_on_replay(attn.stock, q, k, values[0], attn.head_dim, attn.mask, exchange)
             return self._finish(y, PLAIN, store)
         more = values[1] if len(values) > 1 else None
-        problem = Problem(q, k, values[0], attn.head_dim, attn.kind, more, attn.static_scales(), None, attn.sparsity)
+        problem = Problem(
+            q, k, values[0], attn.head_dim, attn.kind, more, attn.static_scales(), None, attn.sparsity
+        )
         if exchange is None or exchange.ranks == 1:
             return attention(problem, store)
         q, k, v = exchange.split_heads(attn.head_dim, q, k, problem.whole_v())

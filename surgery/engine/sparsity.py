@@ -13,13 +13,19 @@ from surgery.ops.attention.problem import Sparsity
 MIN_SPARSE_TOKENS = 8192
 
 
-class _ModelCall(threading.local):
+class ModelCall:
+    """The host fills this in while the model runs, for the blocks that get one joined sequence."""
+
     def __init__(self) -> None:
         self.picture: int | None = None  # its tokens, on all ranks together
 
 
-# The host fills it in while the model runs, for the blocks that get one joined sequence.
-model_call = _ModelCall()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.call = ModelCall()  # an object of its own: torch.compile loses writes to a `local`'s subclass
+
+
+this_thread = _Thread()
 
 
 class Sparse(NamedTuple):
@@ -39,7 +45,7 @@ class Sparse(NamedTuple):
             return None
         if self.text == "absent":
             return Sparsity(self.density, self.method, 0, keys)
-        tokens = model_call.picture if picture is None else picture * ranks
+        tokens = this_thread.call.picture if picture is None else picture * ranks
         if tokens is None or tokens > keys:
             if not torch.compiler.is_compiling():
                 message = "Attention stays dense, since this call does not show which of its tokens are text."
@@ -68,4 +74,6 @@ class Interleaving(NamedTuple):
 
     def redo(self, x: Tensor) -> Tensor:
         streams = x.tensor_split([self.first], 1)
-        return torch.cat([torch.unflatten(stream, 1, (self.ranks, -1)) for stream in streams], 2).flatten(1, 2)
+        return torch.cat([torch.unflatten(stream, 1, (self.ranks, -1)) for stream in streams], 2).flatten(
+            1, 2
+        )

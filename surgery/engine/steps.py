@@ -1,10 +1,13 @@
 """Where this thread's request is in its denoising loop, and so whether its step stays dense."""
 
+import math
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+
+ALWAYS = math.inf  # as an amount of steps: outside a loop too
 
 
 class Step(NamedTuple):
@@ -33,8 +36,10 @@ class DenseSteps(threading.local):
         return dense_steps, (self.amount,)
 
     def follow(self, step: Step | None) -> None:
-        unit = 1 if step is None or type(self.amount) is int else max(step.total, 1)
-        self.now = step is not None and step.done / unit < self.amount
+        if step is None:
+            self.now = self.amount == ALWAYS
+        else:
+            self.now = step.done / (1 if type(self.amount) is int else max(step.total, 1)) < self.amount
 
 
 _in_use: weakref.WeakValueDictionary[str, DenseSteps] = weakref.WeakValueDictionary()

@@ -101,7 +101,13 @@ def single_block(
 
 
 def single_attention(
-    b: Parts, run: Run, h: Operand, rope: Rope | None, extra: dict[str, Any], to: Any, picture: int | None = None
+    b: Parts,
+    run: Run,
+    h: Operand,
+    rope: Rope | None,
+    extra: dict[str, Any],
+    to: Any,
+    picture: int | None = None,
 ) -> Operand:
     q, k, v = run.project(h, b.attn_in)
     attn = b.attn.for_call(k.shape[1], _mask_in(extra), picture=picture)

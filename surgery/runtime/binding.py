@@ -153,7 +153,9 @@ def require_slices(root: nn.Module, path: str, slices: tuple[str, ...]) -> None:
         )
 
 
-def bind_attention(module: Any, precision: Precision, kind: str, sparse: Sparse | None = None) -> BoundAttention:
+def bind_attention(
+    module: Any, precision: Precision, kind: str, sparse: Sparse | None = None
+) -> BoundAttention:
     device, dtype, head_dim = precision.device, precision.dtype, module.inner_dim // module.heads
     kind = "bf16" if attention_override.skips_scores(module) else kind
     sparse = None if kind == "bf16" else sparse

@@ -11,7 +11,6 @@ from surgery import torch_private
 from surgery.checkpoint.descriptors import Plan
 from surgery.cuda import driver
 from surgery.engine.precision import Precision, resolve, why_slower
-from surgery.engine.steps import dense_steps
 from surgery.errors import OptionError
 from surgery.ops.attention import MIN_TOKENS
 from surgery.ops.selftest import CALIBRATED_NVFP4
@@ -153,7 +152,8 @@ def _apply(model: nn.Module, options: Options) -> None:
         )
         if not any(chosen):
             return precision._replace(attention=kinds)
-        return precision._replace(attention=kinds, sparse=chosen, dense_steps=dense_steps(options.dense_steps))
+        steps = sparse.dense_steps_of(options, state.plan, block)
+        return precision._replace(attention=kinds, sparse=chosen, dense_steps=steps)
 
     for module in model.modules():
         binding = binding_of(module)

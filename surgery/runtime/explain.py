@@ -184,8 +184,9 @@ class _Report:
                 text = (
                     f"{kinds} attention on our kernels where the call allows" if kinds else "stock attention"
                 )
+                text += self.exemption(module) + self.sparsity(module)
                 last = "; ".join(dict.fromkeys(binding.last_calls))
-                rows.append(f"  {name.removeprefix(block + '.')}: {text}{self.exemption(module)}{self.sparsity(module)}")
+                rows.append(f"  {name.removeprefix(block + '.')}: {text}")
                 rows += [f"    last call: {last}"] * bool(last)
         return rows or ["  no packed linear"]
 

@@ -13,7 +13,7 @@ from surgery.engine.gradients import without_gradients
 from surgery.engine.guard import Guard
 from surgery.engine.precision import Precision
 from surgery.engine.run import Run, Unfused
-from surgery.engine.sparsity import model_call
+from surgery.engine.sparsity import this_thread
 from surgery.families import Block
 from surgery.runtime import attention_override, diffusers_private, offload
 from surgery.runtime.adopt import BINDING, stock_forward
@@ -96,7 +96,9 @@ class FusedBinding:
         ):
             return self.compute(module, bound, args, kwargs)
         return kept.replayer(
-            (setting, model_call.picture) if precision.sparse else setting, functools.partial(self.compute, module, bound, args, kwargs), (args, kwargs)
+            (setting, this_thread.call.picture) if precision.sparse else setting,
+            functools.partial(self.compute, module, bound, args, kwargs),
+            (args, kwargs),
         )
 
     def bind(

@@ -103,7 +103,14 @@ class _Tokens(NamedTuple):
 
 
 class _Intercepting(TorchFunctionMode):
-    def __init__(self, kinds: list[str], min_tokens: int, tensors: dict[str, Any], calls: list[str], tokens: _Tokens | None) -> None:
+    def __init__(
+        self,
+        kinds: list[str],
+        min_tokens: int,
+        tensors: dict[str, Any],
+        calls: list[str],
+        tokens: _Tokens | None,
+    ) -> None:
         super().__init__()
         self.kinds, self.min_tokens, self.tensors, self.calls = kinds, min_tokens, tensors, calls
         self.tokens = tokens
@@ -147,7 +154,16 @@ class _Intercepting(TorchFunctionMode):
             self.calls.append(f"PyTorch's attention: {reason}")
         return None
 
-    def _run(self, kind: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sparsity: Sparsity | None, interleaving: Interleaving | None) -> Tensor:
+    def _run(
+        self,
+        kind: str,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        sparsity: Sparsity | None,
+        interleaving: Interleaving | None,
+    ) -> Tensor:
         _, heads, _, head_dim = query.shape
         q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
         scales = lengths = None

@@ -11,7 +11,7 @@ from torch import nn
 from surgery import torch_private
 from surgery.engine.graphs import MAX_GRAPHS, StepGraphs
 from surgery.engine.guard import has_other_forward, is_patched
-from surgery.engine.sparsity import model_call
+from surgery.engine.sparsity import this_thread
 from surgery.engine.steps import dense_steps
 from surgery.errors import OptionError
 from surgery.runtime import attention_override
@@ -78,7 +78,7 @@ class GraphedForward:
         cuda, options = torch.backends.cuda, loaded(self.model).options
         return (
             options,
-            options.is_sparse and (dense_steps(options.dense_steps).now, model_call.picture),
+            options.is_sparse and (dense_steps(options.dense_steps).now, this_thread.call.picture),
             attention_override.in_force(),
             active_backend(),
             torch.nn.functional.scaled_dot_product_attention,

@@ -35,11 +35,13 @@ def count_steps() -> None:
 
 def warn_if_uncounted() -> None:
     if steps.current() is None:
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        callers = (
+            frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())
+        )
         if any(name.startswith(_PIPELINES) for name in callers):
             warnings.warn(
-                "dense_steps has no effect on this call: the pipeline makes it outside a loop over diffusers' "
-                "progress_bar, so its attention is sparse. To have dense steps, switch attention_density "
+                "dense_steps has no effect on this call: the pipeline makes it outside a loop over its "
+                "stock progress_bar, so attention is sparse. To have dense steps, switch attention_density "
                 "with surgery.configure in a callback; to do without, choose dense_steps=0.",
                 stacklevel=2,
             )

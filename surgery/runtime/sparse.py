@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from surgery.checkpoint.descriptors import Plan
-from surgery.engine.sparsity import MIN_SPARSE_TOKENS, Sparse, model_call
+from surgery.engine.sparsity import MIN_SPARSE_TOKENS, Sparse, this_thread
+from surgery.engine.steps import ALWAYS, DenseSteps, dense_steps
 from surgery.errors import OptionError
 from surgery.options import Options
 from surgery.runtime import pipeline_loops
@@ -27,20 +28,38 @@ def check_class(plan: Plan, options: Options) -> None:
 
 def why_dense(plan: Plan, block: str, attention: str) -> str:
     """Why this module's 8-bit attention is dense whatever the density; empty if it is not."""
-    order = TOKEN_ORDERS[plan.model_class]
-    blocks = [name for stack in order.stacks for name in plan.blocks if name.rpartition(".")[0] == stack]
-    if block not in blocks or attention not in order.attentions:
+    if not _attends_to_picture(plan, block, attention):
         return "not the picture's self-attention"
-    return "the first block" * (block == blocks[0])
+    return "the first block" * (block == _first_block(plan))
+
+
+def _attends_to_picture(plan: Plan, block: str, attention: str) -> bool:
+    order = TOKEN_ORDERS[plan.model_class]
+    return block.rpartition(".")[0] in order.stacks and attention in order.attentions
+
+
+def _first_block(plan: Plan) -> str:
+    stacks = TOKEN_ORDERS[plan.model_class].stacks
+    return next(name for stack in stacks for name in plan.blocks if name.rpartition(".")[0] == stack)
+
+
+def dense_steps_of(options: Options, plan: Plan, block: str) -> DenseSteps:
+    """The first block is always in a dense step, so it shares the others' compiled code."""
+    return dense_steps(ALWAYS if block == _first_block(plan) else options.dense_steps)
 
 
 def sparse_of(options: Options, plan: Plan, block: str, attention: str) -> Sparse | None:
-    if not options.is_sparse or why_dense(plan, block, attention):
+    if not options.is_sparse or not _attends_to_picture(plan, block, attention):
         return None
     assert options.attention_density is not None
     order = TOKEN_ORDERS[plan.model_class]
     return Sparse(
-        options.attention_density, options.sparse_method, min_tokens(options), order.text, order.count is not None, bool(order.places)
+        options.attention_density,
+        options.sparse_method,
+        min_tokens(options),
+        order.text,
+        order.count is not None,
+        bool(order.places),
     )
 
 
@@ -60,7 +79,7 @@ def summary(options: Options) -> list[str]:
 
 
 def follow_calls(model: nn.Module) -> None:
-    """Once for each model. The hooks stay when sparsity is turned off, since a change would drop its graphs."""
+    """Once for each model. The hooks outlast the option, since removing them would drop its graphs."""
     if _ATTRIBUTE not in vars(model):
         reader = vars(model)[_ATTRIBUTE] = _CallReader(model)
         model.register_forward_pre_hook(reader.before, with_kwargs=True)
@@ -86,9 +105,9 @@ class _CallReader:
         if order.count is None:
             return None
         call = dict(zip(self.names, args, strict=False)) | kwargs
-        model_call.picture = order.count(call)
+        this_thread.call.picture = order.count(call)
         # In dense steps too: a step cache carries tokens over from one step to the next.
         return ((), with_picture_last(call, order.places)) if order.places else None
 
     def after(self, model: Any, args: tuple, output: Any) -> None:
-        model_call.picture = None
+        this_thread.call.picture = None

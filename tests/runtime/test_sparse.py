@@ -13,8 +13,8 @@ import surgery
 from surgery.checkpoint.model.recipe import built_in
 from surgery.options import Options
 from surgery.runtime.token_orders import TOKEN_ORDERS
-from tests.runtime.models import error, inputs_of, load
-from tests.support import generic, sparse
+from tests.runtime.models import error, load
+from tests.support import sparse
 from tests.support.generic import TEXT, outputs
 from tests.support.sparse import PICTURE, SPARSE, attention_calls, spans
 
@@ -24,8 +24,14 @@ ALL, AFTER_TEXT = (0, PICTURE), (TEXT, TEXT + PICTURE)
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        *[(dict(attention_density=x), "above 0 and at most 1.*None") for x in (0, -1, 1.5, 25, math.nan, "0.5", True)],
-        *[(dict(dense_steps=x), "count of steps.*share") for x in (-1, 2.0, -0.1, math.nan, math.inf, None, "2", True)],
+        *[
+            (dict(attention_density=x), "above 0 and at most 1.*None")
+            for x in (0, -1, 1.5, 25, math.nan, "0.5", True)
+        ],
+        *[
+            (dict(dense_steps=x), "count of steps.*share")
+            for x in (-1, 2.0, -0.1, math.nan, math.inf, None, "2", True)
+        ],
         (dict(sparse_method="pool"), "'regroup', 'topk'"),
         (dict(attention="bf16"), "needs 8-bit attention.*attention='int8', or attention_density=None"),
     ],
@@ -50,7 +56,7 @@ def test_every_entry_point_refuses_16_bits_before_it_changes_anything(tmp_path):
 
 
 def test_a_class_whose_text_cannot_be_found_is_refused(export):
-    with pytest.raises(surgery.OptionError, match="QwenImage21Transformer2DModel.*would pool the prompt"):
+    with pytest.raises(surgery.OptionError, match=r"QwenImage21Transformer2DModel.*would pool the prompt"):
         load(export("qwen_image21"), **SPARSE)
 
 
@@ -81,7 +87,7 @@ def test_only_the_pictures_keys_are_pooled(name, expected, device):
     pooling = [each for each in calls if each.sparsity]
     assert [each.sparsity for each in pooling] == [(0.25, "regroup", *span) for span in expected]
 
-    # The first block is dense, and has mixed nothing yet: there, a key shows whether it comes from the prompt.
+    # The first block is dense, and has mixed nothing yet: its keys show which come from the prompt.
     prompt = "cap_feats" if name == "z_image" else "encoder_hidden_states"
     with attention_calls() as others:
         outputs(model, call | {prompt: sparse.inputs(name, device, seed=1)[prompt]})
@@ -112,7 +118,11 @@ def test_tokens_placed_by_index_keep_their_result():
 def test_without_the_models_call_a_joined_sequence_stays_dense_and_says_so():
     model, call = sparse.build("krea2"), sparse.inputs("krea2")
     outputs(model, call)
-    with attention_calls() as calls, pytest.warns(UserWarning, match="which of its tokens are text"), torch.no_grad():
+    with (
+        attention_calls() as calls,
+        pytest.warns(UserWarning, match="which of its tokens are text"),
+        torch.no_grad(),
+    ):
         model.forward(**call)  # skips the model's hooks
     assert calls and not any(each.sparsity for each in calls)
 
@@ -143,7 +153,12 @@ def test_what_stays_dense(name):
 
 def test_cross_attention_is_dense_even_with_as_many_keys_as_queries():
     model, call = sparse.build("wan"), sparse.inputs("wan")
-    assert spans(model, call | dict(encoder_hidden_states=torch.randn(2, PICTURE, 64))) == [None, None, ALL, None]
+    assert spans(model, call | dict(encoder_hidden_states=torch.randn(2, PICTURE, 64))) == [
+        None,
+        None,
+        ALL,
+        None,
+    ]
     assert "dense: not the picture's self-attention" in surgery.explain(model)
 
 
@@ -152,7 +167,11 @@ def test_fp8_attention(export, name, device):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     options = SPARSE | dict(attention="fp8", activations="bf16", gemm="cublas", replay_launches=False)
     model, call = load(export(name), device=device, dtype=dtype, **options), sparse.inputs("flux", device)
-    extra = dict(controlnet_cond=call["hidden_states"]) if name == "flux_controlnet" else dict(guidance=call["timestep"])
+    extra = (
+        dict(controlnet_cond=call["hidden_states"])
+        if name == "flux_controlnet"
+        else dict(guidance=call["timestep"])
+    )
     found = outputs(model, call | extra)
     with attention_calls() as calls:
         outputs(model, call | extra)

@@ -21,7 +21,9 @@ TIME = torch.tensor(generic.FRACTIONS)
 
 
 def wan_inputs(noise):
-    return dict(hidden_states=noise(16, 2, 24, 24), encoder_hidden_states=noise(TEXT, 64), timestep=1024 * TIME)
+    return dict(
+        hidden_states=noise(16, 2, 24, 24), encoder_hidden_states=noise(TEXT, 64), timestep=1024 * TIME
+    )
 
 
 def flux_inputs(noise):
@@ -67,8 +69,15 @@ MODELS = {
         img_ids=lambda _: grid(2, 12, 12, 1).repeat(2, 1, 1),
     ),
     "z_image": larger("z_image", x=lambda noise: [noise.single(16, 1, 32, 40), noise.single(16, 1, 32, 36)]),
-    "sd3": larger("sd3", heads(1, 128) | dict(caption_projection_dim=128, num_layers=3, pos_embed_max_size=20, dual_attention_layers=(1,)), hidden_states=lambda noise: noise(4, 32, 36)),
-    "ltx2": larger("ltx2", hidden_states=lambda noise: noise(PICTURE, 16), height=lambda _: 12, width=lambda _: 12),
+    "sd3": larger(
+        "sd3",
+        heads(1, 128)
+        | dict(caption_projection_dim=128, num_layers=3, pos_embed_max_size=20, dual_attention_layers=(1,)),
+        hidden_states=lambda noise: noise(4, 32, 36),
+    ),
+    "ltx2": larger(
+        "ltx2", hidden_states=lambda noise: noise(PICTURE, 16), height=lambda _: 12, width=lambda _: 12
+    ),
     "qwen_image": (
         "QwenImageTransformer2DModel",
         heads(2, 128) | dict(num_layers=2, joint_attention_dim=48),
