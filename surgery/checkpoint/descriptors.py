@@ -5,10 +5,11 @@ FP32 values as int32. Whatever no descriptor mentions keeps its diffusers name a
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 QUANT_METHOD = "dit-surgery"
 FORMAT_VERSION = 2
+SWIGLU_RUN = 64  # rows: a GEMM's tile of 128 then holds both halves of 64 results
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,9 @@ class Layer:
         low_rank_down, _up  [rank, K] and [N, rank], floating, read the smoothed input; if `rank`
 
     Merged segments have equal formats, input scales and smoothing, and no rank. Their rows follow
-    each other, or with `interleave` take turns in runs of that many, as SwiGLU's two halves do.
-    The bias and the per-row scales are in the same order as the codes.
+    each other, or with `interleave` take turns in runs of that many, as SwiGLU's two halves do, the one
+    that goes through SiLU first. The bias and the per-row scales are in the same order as the codes.
+    Segments that are unequal or take turns always have `row_scales`.
     """
 
     name: str
@@ -62,8 +64,13 @@ class Layer:
 NormKind = Literal["layer_norm", "rms_norm"]
 # "gelu" is the tanh form. "attention_gelu" is attention's output and a GELU's, side by side.
 ActivationKind = Literal["gelu", "swiglu", "attention_gelu", "attention_swiglu"]
-# "silu" is AdaLN's conditioning vector: the site's one consumer turns it into the rows of `table`.
-ProducerKind = NormKind | ActivationKind | Literal["identity", "attention", "silu"]
+# AdaLN's conditioning vector, through SiLU or as it is. The site's one consumer makes modulation rows of it.
+ConditioningKind = Literal["silu", "conditioning"]
+CONDITIONING = get_args(ConditioningKind)
+# "gated_attention" is attention's output times the sigmoid of a projection.
+ProducerKind = (
+    NormKind | ActivationKind | ConditioningKind | Literal["identity", "attention", "gated_attention"]
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,9 @@ class Producer:
     and `scale` are the modulation rows that it applies; either may be absent. `table` names the tensor
     `[rows, width]` that is added to those rows, and has the `1 +` of the scale rows folded in. Several
     blocks may name one table. Without a table, the norm adds the 1 itself.
+
+    SwiGLU's halves are the two linears of the site before, or those of its one linear. The first goes
+    through SiLU, unless `silu_second`.
     """
 
     kind: ProducerKind
@@ -83,6 +93,7 @@ class Producer:
     table: str | None = None
     shift: int | None = None
     scale: int | None = None
+    silu_second: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,7 +111,7 @@ class Site:
 
     The producer quantizes once, for the `fused` consumers, with the tensor `scale`
     (`<block>.<role>_scale_bits`, a copy of their input scale). The other consumers get it
-    unquantized. A `silu` producer runs inside its consumer's GEMV, and consumers that are not
+    unquantized. A conditioning producer runs inside its consumer's GEMV, and consumers that are not
     calibrated have no scale, so those sites have no copy. A site outside the blocks has `block=""`.
     """
 
