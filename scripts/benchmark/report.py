@@ -34,6 +34,10 @@ LISTS = {
     "ceilings": ("Ceilings", "tb_s tflop_s"),
     "kernels": ("Memory-bound kernels", "us tb_s of_copy"),
     "attention": ("Attention alone", "us with_inputs_us tflop_s relative_error"),
+    "sparse_stages": (
+        "Sparse attention alone",
+        "us order_us gather_us route_us attend_us extra_gb relative_error",
+    ),
     "attention_error": ("Attention error on Q and K with outliers", "relative_error"),
     "conversion": ("Converting Q, K and V for FP8 attention", "bf16_us fp8_us attention_us cost"),
     "weights": ("Weights on the device", "gb"),

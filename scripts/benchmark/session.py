@@ -102,4 +102,8 @@ def _kernels(settings: Settings, sections: list[str], results: Results) -> None:
         from . import attention
 
         attention.attention(settings, results)
+    if "sparse_stages" in sections:
+        from . import sparse_stages
+
+        sparse_stages.sparse_stages(settings, results)
     release_memory()

@@ -59,6 +59,7 @@ def jobs(capability: int) -> Iterator[Callable[[], list[Build]]]:
         if kernel.supports(capability):
             yield functools.partial(lambda kernel: [build_cuda(kernel, capability)], kernel)
     try:
+        from surgery.ops.attention import sparse_builds
         from surgery.ops.attention import triton as attention_triton
         from surgery.ops.gemm import triton as gemm_triton
     except ImportError as error:
@@ -69,6 +70,8 @@ def jobs(capability: int) -> Iterator[Callable[[], list[Build]]]:
         )
     for options in attention_triton.variants(capability):
         yield functools.partial(_build_triton, attention_triton.compile_for, capability, *options)
+    for stage, form in sparse_builds.variants(capability):
+        yield functools.partial(_build_triton, sparse_builds.compile_stage, capability, stage, form)
 
 
 def _build_triton(compile_for: Callable[..., list[Any]], capability: int, *options: Any) -> list[Build]:

@@ -5,7 +5,7 @@ compute-sanitizer --tool memcheck --report-api-errors no python -m tests.ops.san
 
 Likewise racecheck, and synccheck with `--num-cuda-barriers 1024`. The API errors left out are
 cuda-bindings asking the driver for functions that it may not have. Arguments name the parts to run:
-producers, weights, attentions and products.
+producers, weights, attentions, sparse_attentions and products.
 """
 
 import itertools
@@ -13,8 +13,11 @@ import sys
 
 import torch
 
+from surgery.ops import attention as ops_attention
 from surgery.ops.activation import activation
 from surgery.ops.attention import attention, run_portable
+from surgery.ops.attention.sparse import Stages
+from surgery.ops.attention.sparse_layout import Layout
 from surgery.ops.expand import expand
 from surgery.ops.gemv import gemv
 from surgery.ops.norm import Norm, norm
@@ -33,6 +36,7 @@ from tests.ops.gemm_cases import (
     move,
     recorded_pair,
 )
+from tests.ops.sparse_cases import clustered, sparse_problem
 from tests.ops.test_attention import problem_of
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -92,6 +96,24 @@ def attentions(device):
                 run_portable("triton", problem, DENSE.allocate(problem.q, q.shape, BF16))
 
 
+def sparse_attentions(device):
+    """Also dense attention with shared heads. The longer case needs every build of `split`."""
+    store = move(store_for("nvfp4", dense=True), device)
+    for kind, method, tile, tokens, lengths in (
+        ("int8", "regroup", 128, 4301, None),
+        ("fp8", "regroup", 256, 601, [601, 0, 130]),
+        ("int8", "topk", 256, 601, [5000, 333]),
+    ):
+        tensors = clustered(len(lengths or [0]), tokens, 2, 1)
+        problem = move(sparse_problem(kind, *tensors, 0.25, method, (20, tokens - 9), lengths), device)
+        attention(problem._replace(sparsity=None), store)
+        for backend in {"triton", ops_attention.backend(kind, problem.q.device, 128, True, True)}:
+            Stages(problem, Layout.of(problem, tile), backend).run(
+                store.allocate(problem.q, problem.q.shape, BF16)
+            )
+    attention(move(problem_of("bf16", *tensors[:2], tensors[2:]), device), store)
+
+
 def products(device):
     gated = move(added_to(normal(2, 129, 256), modulation(2, 256, dtype=FP32), 5), device)
     low_rank = move(make_low_rank(2, 129, 256, 8, 1, BF16), device)
@@ -113,7 +135,9 @@ def products(device):
     replay()
 
 
-WORKLOADS = {launches.__name__: launches for launches in (producers, weights, attentions, products)}
+WORKLOADS = {
+    launches.__name__: launches for launches in (producers, weights, attentions, sparse_attentions, products)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or WORKLOADS:

@@ -28,8 +28,12 @@ def values(address):
     at = torch.arange(8192)
     rows = formats.decode_e4m3(read(address, 8192, torch.uint8)[at ^ (at >> 7 & 3) << 4]).view(128, 64)
     # A thread's register of P holds the columns 2 t and 2 t + 1 of two neighbouring eights, as depths 4 t on.
-    keys = [16 * m + 8 * eight + 2 * t + e for m in range(4) for t in range(4) for eight in (0, 1) for e in (0, 1)]
-    channels = [64 * run + 16 * t + 2 * i + e for run in (0, 1) for i in range(8) for t in range(4) for e in (0, 1)]
+    keys = [
+        16 * m + 8 * eight + 2 * t + e for m in range(4) for t in range(4) for eight in (0, 1) for e in (0, 1)
+    ]
+    channels = [
+        64 * run + 16 * t + 2 * i + e for run in (0, 1) for i in range(8) for t in range(4) for e in (0, 1)
+    ]
     block = torch.empty(64, 128)
     block[torch.tensor(keys)[:, None], torch.tensor(channels)] = rows.T
     return block
@@ -58,7 +62,12 @@ class Model:
         plane, tile = divmod(index, dense) if is_dense else divmod(index - planes * dense, sparse)
         steps, of_sparse = p.dense_steps if is_dense else p.sparse_steps, sparse * p.sparse_steps
         first_step = plane * (of_sparse + dense * p.dense_steps) + is_dense * of_sparse + tile * steps
-        return plane < planes and (plane, ((is_dense * sparse + tile) * self.cluster + rank) * 128, first_step, steps)
+        return plane < planes and (
+            plane,
+            ((is_dense * sparse + tile) * self.cluster + rank) * 128,
+            first_step,
+            steps,
+        )
 
     def attend(self, p, plane, first_slot, first_step, steps):
         if self.int8:
@@ -71,9 +80,13 @@ class Model:
         total, sums = 0, 0
         for step, words in enumerate(read(p.routes + 64 * first_step, 16 * steps, torch.int32).view(-1, 16)):
             blocks, scales = words[:4].tolist(), words[4:8].view(torch.float32) if self.int8 else [1] * 4
-            k = torch.cat([box(p.k, 0, block, self.int8) * scale for block, scale in zip(blocks, scales, strict=True)])
+            k = torch.cat(
+                [box(p.k, 0, block, self.int8) * scale for block, scale in zip(blocks, scales, strict=True)]
+            )
             i, t, e = column // 8, column % 8 // 2, column % 2
-            weights = (q @ k.T).masked_fill(words[8 + 2 * t + i // 16] >> i % 16 * 2 + e & 1 == 1, -torch.inf).exp()
+            weights = (
+                (q @ k.T).masked_fill(words[8 + 2 * t + i // 16] >> i % 16 * 2 + e & 1 == 1, -torch.inf).exp()
+            )
             carry = 64 if step == p.tail_steps else 1
             total = carry * total + weights @ torch.cat([values(p.v + 8192 * block) for block in blocks])
             sums = carry * sums + weights.sum(1, keepdim=True)

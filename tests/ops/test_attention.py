@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from surgery import formats
 from surgery.errors import KernelError
 from surgery.ops.activation import activation
-from surgery.ops.attention import attention
+from surgery.ops.attention import attention, selftest
 from surgery.ops.attention.problem import Problem
 from surgery.ops.records import DENSE
 from tests.ops.compare import DTYPES, assert_equal, both, error, moved, normal, opcheck, poison, store_for
-from tests.support.gpu import needs_cudnn_attention, needs_fp8
+from tests.support.gpu import needs_cudnn_attention, needs_fp8, needs_hopper
 
 gpu = pytest.mark.gpu
 KINDS = ("fp8", "int8")
@@ -73,6 +73,30 @@ def test_matches_the_reference(kind, dtype, batch, heads, queries, keys):
     assert rows.max() < 3 * P_ERROR * expected.dense.float().unflatten(-1, (-1, 128)).norm(dim=-1).mean()
 
 
+@pytest.mark.parametrize("kind", ["bf16", *KINDS])
+@pytest.mark.parametrize(
+    ("queries", "lengths"), [(77, None), (200, [300, 131]), pytest.param(8321, None, marks=gpu)]
+)
+def test_shared_heads_are_as_good_as_copies(device, kind, queries, lengths):
+    if kind == "bf16" and device == "cuda":
+        needs_hopper()
+    q, (k, v) = normal(2, queries, 6 * 128), normal(2, 300, 4 * 128).chunk(2, -1)
+    copies = [x.unflatten(2, (2, 128)).repeat_interleave(3, 2).flatten(2) for x in (k, v)]
+
+    def run(k, v):
+        problem = problem_of(kind, q, k, (v[:, :9], v[:, 9:]))
+        problem = problem._replace(key_lengths=lengths and torch.tensor(lengths, dtype=torch.int32))
+        return attention(moved(problem, device), DENSE).dense
+
+    assert error(run(k, v), run(*copies)) < 1e-3
+
+
+@gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_self_test_of_shared_heads_passes(kind):
+    selftest.shared_heads(torch.device("cuda", 0), torch.bfloat16, kind, 128, True, 4)
+
+
 @gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("form", ["e4m3", "nvfp4"])
@@ -88,13 +112,14 @@ def test_stores_what_the_quantizer_would(kind, form):
 
 @gpu
 @pytest.mark.parametrize(("kind", "kernel"), [("fp8", "cudnn"), ("fp8", "triton"), ("int8", "triton")])
-def test_the_kernels_for_other_gpus_fill_the_same_store(monkeypatch, kind, kernel):
+@pytest.mark.parametrize("sharing", [1, 3])
+def test_the_kernels_for_other_gpus_fill_the_same_store(monkeypatch, kind, kernel, sharing):
     if kernel == "cudnn":
         needs_cudnn_attention()
     if kind == "fp8":
         needs_fp8()
     monkeypatch.setattr("surgery.ops.attention.backend", lambda *_: kernel)
-    q, k, v = normal(2, 333, 3 * 256).chunk(3, -1)
+    q, k, v = normal(2, 333, (sharing + 2) * 256).split([sharing * 256, 256, 256], -1)
     store = store_for("nvfp4", 0.6, dense=True)
     found, expected = both(attend, kind, q, k, (v[:, :7], v[:, 7:]), store)
     assert error(found.dense, expected.dense) < 0.045  # on Hopper, cuDNN also rounds its output to E4M3
@@ -171,6 +196,7 @@ def test_repeats_exactly_and_replays_in_a_graph(kind):
         ({"key_lengths": torch.tensor([3, 4])}, "The key lengths should be torch.int32"),
         ({"key_lengths": torch.ones(1, dtype=torch.int32)}, "The key lengths should be"),
         ({"key_lengths": torch.ones(4, dtype=torch.int32)[::2]}, "must be contiguous"),
+        ({"k": normal(2, 9, 256), "v": normal(2, 9, 256)}, "must be a multiple of K's"),
         ({"head_dim": 96}, "whole heads of 96"),
         ({"k": normal(2, 0, 128), "v": normal(2, 0, 128)}, "needs keys"),
     ],

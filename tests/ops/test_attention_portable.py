@@ -93,6 +93,12 @@ class TestTriton:
         q, k = to_e4m3(q, SCALES[0]), to_e4m3(k, SCALES[1])
         assert error(self.run(device, q, k, v, formats.to_bits(SCALES)), fp8_reference(q, k, v)) < P_ROUNDING
 
+    def test_shared_heads(self, device, dtype):
+        _, k, v = strided(2, 1, 70, 64, dtype)
+        q, v = torch.randn(2, 9, 4, 64).to(dtype), v * torch.tensor([[1], [3]])
+        expected = attention(Problem(*(x.float().flatten(2) for x in (q, k, v)), 64, "int8"), DENSE).dense
+        assert error(self.run(device, q, k, v), expected) < P_ROUNDING
+
     def test_large_key_mean_and_uneven_channels_cost_nothing(self, device, dtype):
         q, k, v = strided(1, 100, 300, 128)
         gains = torch.logspace(-3, 3, 128)
@@ -166,6 +172,11 @@ def test_each_gpu_gets_its_kernel(monkeypatch, capability, kind, head_dim, key_l
     else:
         with pytest.raises(OptionError, match=str(expected)):
             backend.__wrapped__(*arguments)
+
+
+def test_sparse_attention_never_goes_to_cudnn(monkeypatch):
+    monkeypatch.setattr(driver, "capability", lambda device: 100)
+    assert backend.__wrapped__("fp8", torch.device("cuda"), 128, False, True) == "triton"
 
 
 def test_triton_code_in_the_interpreter():

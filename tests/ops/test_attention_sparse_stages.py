@@ -8,10 +8,11 @@ import re
 import pytest
 import torch
 
-from surgery.cuda import driver
+from surgery.cuda import driver, recording
 from surgery.ops.attention import order_reference, selftest, sparse_reference
 from surgery.ops.attention.sparse_layout import Layout
 from surgery.ops.records import DENSE
+from tests.cuda.stand_in import stand_in
 from tests.ops import interpreter
 from tests.ops.compare import error, moved, normal, poison
 from tests.ops.sparse_cases import clustered, sparse_problem
@@ -20,6 +21,8 @@ from tests.support.gpu import needs_fp8, needs_hopper
 
 sparse = pytest.importorskip("surgery.ops.attention.sparse")
 builds = pytest.importorskip("surgery.ops.attention.sparse_builds")
+binary_of = pytest.importorskip("surgery.cuda.triton").binary_of
+__all__ = ["stand_in"]
 # Kind, tokens, heads of Q and of K, queries in a tile, and the problem's options.
 SMALL = {
     "video": ("int8", 600, 1, 1, 128, {}),
@@ -121,13 +124,46 @@ def test_at_larger_sizes(backend, name):
 def test_the_order_of_long_sequences(kind, tokens, tile):
     if kind == "fp8":
         needs_fp8()
-    check_order("cuda", torch.bfloat16, kind, tokens, tile, 4, 2, picture=(77, tokens), lengths=[tokens, 5000])
+    check_order(
+        "cuda", torch.bfloat16, kind, tokens, tile, 4, 2, picture=(77, tokens), lengths=[tokens, 5000]
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "lengths", "sharing"), [("int8", False, 1), ("fp8", True, 4)])
 def test_the_self_test_passes(kind, lengths, sharing):
     selftest.sparse_kernels(torch.device("cuda", 0), torch.bfloat16, kind, 128, lengths, sharing)
+
+
+@pytest.mark.parametrize(
+    ("capability", "stages"),
+    # `surgery doctor` compiles all of them for any GPU. These are the ones that differ.
+    [(90, builds.BUILDS), (80, ["gather_keys", "attend"]), (100, ["attend"]), (120, ["attend"])],
+)
+def test_triton_compiles_and_fits(capability, stages):
+    for stage, form in builds.variants(capability):
+        if stage in stages and (form.head_dim == 128 or capability == 120):
+            (kernel,) = builds.compile_stage(capability, stage, form)
+            assert kernel.shared_bytes <= 101_376 and binary_of(kernel), stage
+            assert not re.search(r"\b(atom|red)\.", kernel.ptx), stage
+
+
+def test_a_recording_repeats_every_launch(stand_in, monkeypatch):
+    monkeypatch.setattr(builds, "loaded", builds.loaded.__wrapped__)
+    problem = sparse_problem("int8", *clustered(1, 600, 2, 1), lengths=[500])
+
+    def run():
+        out = DENSE.allocate(problem.q, problem.q.shape, problem.v.dtype)
+        sparse.Stages(problem, Layout.of(problem), "hopper").run(out)
+        return out.dense
+
+    inputs = [problem.q, problem.key_lengths]
+    _, replay = recording.record(run, inputs, [])
+    first = [(launch.name, launch.grid) for launch in stand_in.launches]
+    stand_in.launches.clear()
+    replay(inputs, [x.untyped_storage().data_ptr() for x in inputs])
+    assert [(launch.name, launch.grid) for launch in stand_in.launches] == first
+    assert first[0][0] == "raster" and first[-1][0] == "attention_sparse"
 
 
 def test_triton_code_in_the_interpreter():

@@ -16,7 +16,7 @@ from tests.ops import ptx_order
 
 NVFP4 = store.Form(torch.bfloat16, format="nvfp4").macros()["FORMAT"]
 # Bytes of registers that the assembler may keep in memory on Hopper. The other kernels spill none.
-SPILLS = {"attention.cu": 8, "norm.cu": 4}
+SPILLS = {"attention.cu": 8, "attention_sparse.cu": 8, "norm.cu": 4}
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import pytest
 
 from surgery.cuda.nvrtc import Kernel
 from surgery.ops import registry, targets
+from surgery.ops.attention import sparse_builds
 from surgery.ops.expand import Expansion
 from tests.cuda.stand_in import stand_in
 from tests.ops import interpreter, sanitize
@@ -56,7 +57,8 @@ def test_it_launches_every_kernel_with_every_switch(stand_in, monkeypatch):
     assert {launch.name for launch in stand_in.launches} == entries | {"attention_statistics"}
     assert not switches(targets.cuda_kernels()) - switches(loaded)
     attention = {(name, lengths) for name in ("statistics", "prepare", "attend") for lengths in (False, True)}
-    assert triton_launches == attention | {("gemm", None)}
+    sparse = {build.kernel.__name__ for build in sparse_builds.BUILDS.values()} - {"statistics"}
+    assert triton_launches == attention | {(name, None) for name in (*sparse, "gemm")}
 
 
 def test_in_its_replay_a_product_is_handed_the_next_weights_expansion(stand_in):

@@ -77,7 +77,9 @@ def _launch(problem: Problem, out: Destination) -> Launched | None:
         return None
     layout = _sparse_layout(problem)
     try:
-        kernel = backend(problem.kind, q.device, problem.head_dim, problem.key_lengths is not None, layout is not None)
+        kernel = backend(
+            problem.kind, q.device, problem.head_dim, problem.key_lengths is not None, layout is not None
+        )
     except OptionError as error:
         raise KernelError(f"No kernel runs this attention: {error}") from error
     if layout is not None:

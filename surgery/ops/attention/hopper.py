@@ -89,7 +89,11 @@ def run(problem: Problem, out: Destination, converted: inputs.Converted | None =
     batch, queries, width = q.shape
     heads, cluster = width // TILE, 2 if queries >= _PAIR_FROM_QUERIES else 1
     kernel = _kernel(
-        problem.kind, store.form_of(out, problem.v.dtype), cluster, problem.key_lengths is not None, problem.sharing
+        problem.kind,
+        store.form_of(out, problem.v.dtype),
+        cluster,
+        problem.key_lengths is not None,
+        problem.sharing,
     )
     function = kernel.on(q.get_device())
     clusters = min(batch * heads * -(-queries // (TILE * cluster)), function.resident_blocks // cluster)
@@ -116,7 +120,9 @@ def run_sparse(
         at = problem.scales.data_ptr()
         scales = {"q_scale": at, "k_scale": at + 4, "v_scale": at + 8}
     cluster = layout.tile // TILE
-    function = _sparse_kernel(problem.kind, store.form_of(out, problem.v.dtype), cluster).on(order.get_device())
+    function = _sparse_kernel(problem.kind, store.form_of(out, problem.v.dtype), cluster).on(
+        order.get_device()
+    )
     clusters = min(layout.batch * layout.heads * layout.tiles, function.resident_blocks // cluster)
     function(
         (clusters * cluster, 1, 1),

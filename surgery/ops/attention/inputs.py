@@ -65,7 +65,9 @@ def convert(problem: Problem) -> Converted:
     planes, splits, sharing = batch * heads, min(tiles, _MAX_SPLITS), problem.sharing
     q_codes, k_codes = v_tiles.new_empty(q.shape), v_tiles.new_empty(k.shape)
     # One allocation: the partial statistics, then the scales of V, K and Q.
-    floats = q.new_empty(planes * (splits * 2 * TILE + TILE + 4 * tiles + sharing * queries), dtype=torch.float32)
+    floats = q.new_empty(
+        planes * (splits * 2 * TILE + TILE + 4 * tiles + sharing * queries), dtype=torch.float32
+    )
     v_at = floats.data_ptr() + 4 * planes * splits * 2 * TILE
     k_at = v_at + 4 * planes * TILE
     scales = {"v_scale": v_at, "k_scale": k_at, "q_scale": k_at + 4 * planes * 4 * tiles}

@@ -202,7 +202,9 @@ def project(
     x = tl.load(_rows(plane, first + places, q, k, q_batch, q_token, k_batch, k_token, heads, D), inside, 0.0)
     directions = tl.load(axes + (own * FEATURES + columns[None, :]) * D + tl.arange(0, D)[:, None])
     gains = shifts + own * 2 * FEATURES + columns
-    found = tl.dot(x.to(tl.float16), directions) * tl.load(gains)[None, :] + tl.load(gains + FEATURES)[None, :]
+    found = (
+        tl.dot(x.to(tl.float16), directions) * tl.load(gains)[None, :] + tl.load(gains + FEATURES)[None, :]
+    )
     at = (own * slots + first + places)[:, None] * FEATURES + columns[None, :]
     tl.store(features + at, sane(found).to(tl.float16), inside)
 
@@ -251,7 +253,9 @@ def split(
     first = (node * leaves >> level) * leaf
     wanted = ((2 * node + 1) * leaves >> level + 1) * leaf - first
     room = ((node + 1) * leaves >> level) * leaf - first
-    count = tl.minimum(count - first, room)
+    count = tl.where(
+        (wanted > 0) & (wanted < room), tl.minimum(count - first, room), 0
+    )  # a leaf is only copied
     own = _index(plane, heads, key_heads) * slots
     features += own * FEATURES
     order, spare, positions = order + own + first, spare + own + first, positions + own + first
@@ -262,7 +266,9 @@ def split(
         x = _features_of(features, order, places, places < count).to(tl.float32)
         along = sane(tl.sum(x * direction[None, :], 1) - centre)
         # The other tokens that fill the picture's last leaf stay at its end.
-        tl.store(positions + places, tl.where(places < count, along, float("inf")).to(tl.float16), places < room)
+        tl.store(
+            positions + places, tl.where(places < count, along, float("inf")).to(tl.float16), places < room
+        )
     tl.debug_barrier()
 
     bound, ties = bisect(positions, room, wanted, CHUNK)

@@ -24,7 +24,12 @@ _REMEDY = "Leave attention_density unset"
 
 @functools.cache
 def sparse_kernels(
-    device: torch.device, dtype: torch.dtype, kind: str, head_dim: int, lengths: bool = False, sharing: int = 1
+    device: torch.device,
+    dtype: torch.dtype,
+    kind: str,
+    head_dim: int,
+    lengths: bool = False,
+    sharing: int = 1,
 ) -> None:
     kernel = backend(kind, device, head_dim, lengths, True)
     _verify(sparse_checks(kernel, dtype, kind, head_dim, lengths, sharing), device)
@@ -38,7 +43,12 @@ def shared_heads(
 
 
 def _verify(checks: Iterable[Check], device: torch.device) -> None:
-    with torch.device("cpu"), torch.no_grad(), torch.cuda.device(device), torch.autocast("cuda", enabled=False):
+    with (
+        torch.device("cpu"),
+        torch.no_grad(),
+        torch.cuda.device(device),
+        torch.autocast("cuda", enabled=False),
+    ):
         for check in checks:
             selftest.verify(check, device)
 
@@ -66,13 +76,15 @@ def clustered(
     kinds = torch.randint(8, (batch, tokens), **source)
     centres, values = torch.randn(2, 8, key_heads, head_dim, dtype=torch.float32, **source)
     centres *= (10 / head_dim) ** 0.25
-    merged = torch.cat([centres.repeat_interleave(heads // key_heads, 1), centres, values], 1).flatten(1)[kinds]
+    merged = torch.cat([centres.repeat_interleave(heads // key_heads, 1), centres, values], 1).flatten(1)[
+        kinds
+    ]
     merged.add_(torch.randn(merged.shape, dtype=torch.float32, **source), alpha=0.4)
     return merged.to(dtype).split([head_dim * count for count in (heads, key_heads, key_heads)], 2)
 
 
 def problem_of(kind: str, q: Tensor, k: Tensor, v: Tensor, head_dim: int, sparsity: Sparsity) -> Problem:
-    """Of `clustered` tokens."""
+    """For values within `RANGES`."""
     problem = Problem(q, k, v, head_dim, kind, sparsity=sparsity)
     if kind != "fp8":
         return problem
@@ -82,7 +94,10 @@ def problem_of(kind: str, q: Tensor, k: Tensor, v: Tensor, head_dim: int, sparsi
 
 
 def coherence(problem: Problem, layout: Layout, order: Tensor) -> Tensor:
-    """`[B, planes]`: the share of the picture's variance that its blocks' means keep. NaN for no permutation."""
+    """`[B, planes]`: the share of the picture's variance that its blocks' means keep, or NaN.
+
+    NaN stands for an order that loses a token or misplaces the text.
+    """
     shares = torch.full(order.shape[:2], torch.nan, dtype=torch.float32)
     for sample, length in enumerate(order_reference.lengths_of(problem)):
         for plane, tokens in enumerate(order[sample]):
@@ -102,12 +117,12 @@ def coherence(problem: Problem, layout: Layout, order: Tensor) -> Tensor:
 def sparse_checks(
     kernel: str, dtype: torch.dtype, kind: str, head_dim: int, lengths: bool, sharing: int
 ) -> Iterator[Check]:
-    """Each stage gets the reference's result of the one before, since a rounding may change an order or a choice."""
+    """Each stage gets the reference's result of the one before, since rounding may change a choice."""
     from surgery.ops.attention.sparse import Stages  # a CPU build of torch has no Triton
 
-    def case(tokens: int, key_heads: int) -> tuple[Problem, Layout]:
-        tensors = clustered(1, tokens, sharing * key_heads, key_heads, head_dim, dtype)
-        problem = problem_of(kind, *tensors, head_dim, Sparsity(0.25, "regroup", 40, tokens - 100))
+    def case(q: Tensor, k: Tensor, v: Tensor) -> tuple[Problem, Layout]:
+        tokens = q.shape[1]
+        problem = problem_of(kind, q, k, v, head_dim, Sparsity(0.25, "regroup", 40, tokens - 100))
         if lengths:
             problem = problem._replace(key_lengths=torch.tensor([tokens - 130], dtype=torch.int32))
         return problem, Layout.of(problem)
@@ -129,9 +144,29 @@ def sparse_checks(
     def best_order(problem: Problem, layout: Layout) -> Tensor:
         return coherence(problem, layout, order_reference.order(problem, layout))
 
-    yield Check("sparse attention's order", _REMEDY, ORDER_LIMIT, best_order, case(ORDERED_TOKENS, 1), ordered)
-    problem, layout = case(ATTENDED_TOKENS, 2)
+    clusters = case(*clustered(1, ORDERED_TOKENS, sharing, 1, head_dim, dtype))
+    yield Check(
+        "sparse attention's order", _REMEDY, ORDER_LIMIT, best_order, clusters, ordered
+    )
+    # On noise every block counts, where on clusters a few would give nearly the whole result.
+    widths, generator = [2 * head_dim * count for count in (sharing, 1, 1)], torch.Generator().manual_seed(0)
+    noise = torch.randn(1, ATTENDED_TOKENS, sum(widths), generator=generator, dtype=torch.float32)
+    problem, layout = case(*noise.to(dtype).split(widths, 2))
     given = problem, layout, order_reference.order(problem, layout)
     ranks = sparse_reference.rank(*given)
-    yield Check("sparse attention's ranking", _REMEDY, DENSE_LIMIT, lambda *_: ranks.nan_to_num(posinf=0), given, ranked)
-    yield Check(f"sparse {kind} attention", _REMEDY, ATTENTION_LIMIT, sparse_reference.attend, (*given, ranks), attended)
+    yield Check(
+        "sparse attention's ranking",
+        _REMEDY,
+        DENSE_LIMIT,
+        lambda *_: ranks.nan_to_num(posinf=0),
+        given,
+        ranked,
+    )
+    yield Check(
+        f"sparse {kind} attention",
+        _REMEDY,
+        ATTENTION_LIMIT,
+        sparse_reference.attend,
+        (*given, ranks),
+        attended,
+    )

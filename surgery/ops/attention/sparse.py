@@ -18,7 +18,19 @@ from surgery.ops.records import Destination
 
 # The layout's sizes that kernels take, under the same names.
 _SIZES = (
-    *("has_lengths", "heads", "key_heads", "tokens", "start", "stop", "share", "slots", "ranked", "tile", "tiles"),
+    *(
+        "has_lengths",
+        "heads",
+        "key_heads",
+        "tokens",
+        "start",
+        "stop",
+        "share",
+        "slots",
+        "ranked",
+        "tile",
+        "tiles",
+    ),
     *("sparse_tiles", "tail_steps", "sparse_steps", "dense_steps", "plane_steps", "plane_blocks"),
 )
 # A node takes the smallest build of `split` that covers it in so many chunks.
@@ -35,9 +47,13 @@ class Pools(NamedTuple):
 class Stages:
     """One checked problem's launches. `backend` is "hopper" or "triton"."""
 
-    def __init__(self, problem: Problem, layout: Layout, backend: str, builds: Mapping[str, Build] = BUILDS) -> None:
+    def __init__(
+        self, problem: Problem, layout: Layout, backend: str, builds: Mapping[str, Build] = BUILDS
+    ) -> None:
         self.problem, self.layout, self.builds = problem, layout, builds
-        self.form = Form(problem.v.dtype, layout.head_dim, problem.kind == "fp8", layout.has_lengths, backend == "hopper")
+        self.form = Form(
+            problem.v.dtype, layout.head_dim, problem.kind == "fp8", layout.has_lengths, backend == "hopper"
+        )
         self.sources = {"q": aligned(problem.q), "k": aligned(problem.k), "v": aligned(problem.whole_v())}
         self.known: dict[str, Any] = {name: int(getattr(layout, name)) for name in _SIZES}
         self.known |= {"scales": address(problem.scales), "lengths": address(problem.key_lengths)}
@@ -56,7 +72,7 @@ class Stages:
         planes = layout.heads + layout.key_heads
         order = self._new(torch.int32, planes, layout.slots)
         spare = torch.empty_like(order) if layout.regroups else order
-        self._start("raster", layout.slots // STEP, planes, order=order, spare=spare)
+        self.start("raster", layout.slots // STEP, planes, order=order, spare=spare)
         if not layout.regroups:
             return order
         features, positions = self._features(planes), self._new(torch.float16, planes, layout.slots)
@@ -64,7 +80,7 @@ class Stages:
             size = (layout.stop - layout.start >> level) / _CHUNKS_OF_A_NODE
             fitting = (name for name in ("split_small", "split_medium") if size <= self.builds[name].chunk)
             tensors = {"order": order, "spare": spare, "features": features, "positions": positions}
-            self._start(next(fitting, "split_large"), 2**level, planes, level=level, **tensors)
+            self.start(next(fitting, "split_large"), 2**level, planes, level=level, **tensors)
             order, spare = spare, order
         return order
 
@@ -79,10 +95,10 @@ class Stages:
             "shifts": self._new(torch.float32, planes, 2, FEATURES),
         }
         features = self._new(torch.float16, planes, layout.slots, FEATURES)
-        self._start("moments", 1, planes, **moments)
-        self._start("basis", 1, planes, **moments, **basis)
+        self.start("moments", 1, planes, **moments)
+        self.start("basis", 1, planes, **moments, **basis)
         chunks = -(-(layout.stop - layout.start) // self.builds["project"].chunk)
-        self._start("project", planes, chunks, features=features, **basis)
+        self.start("project", planes, chunks, features=features, **basis)
         return features
 
     def gather(self, order: Tensor) -> tuple[Blocks, Pools]:
@@ -99,7 +115,8 @@ class Stages:
             v_scales=self._new(torch.float32, key_heads, width),
         )
         pools = Pools(
-            self._new(torch.float32, heads, layout.tiles, width), self._new(torch.float32, key_heads, count, 2, width)
+            self._new(torch.float32, heads, layout.tiles, width),
+            self._new(torch.float32, key_heads, count, 2, width),
         )
         tensors = {
             "order": order,
@@ -109,23 +126,30 @@ class Stages:
             **pools._asdict(),
         }
         if not self.form.static:
-            self._start("statistics", splits, key_heads, keys=layout.tokens, **tensors)
-        self._start("totals", 1, key_heads, **tensors)
-        self._start("gather_keys", layout.slots // BLOCK, key_heads, **tensors)
-        self._start("gather_queries", layout.tiles, heads, **tensors)
+            self.start("statistics", splits, key_heads, keys=layout.tokens, **tensors)
+        self.start("totals", 1, key_heads, **tensors)
+        self.start("gather_keys", layout.slots // BLOCK, key_heads, **tensors)
+        self.start("gather_queries", layout.tiles, heads, **tensors)
         return blocks, pools
 
     def rank(self, blocks: Blocks, pools: Pools) -> Tensor:
         """As `sparse_reference.rank`."""
         layout = self.layout
         ranks = self._new(torch.float16, layout.heads, layout.tiles, layout.ranked)
-        self._start("rank", layout.ranked // BLOCK, layout.key_heads, ranks=ranks, **blocks._asdict(), **pools._asdict())
+        self.start(
+            "rank",
+            layout.ranked // BLOCK,
+            layout.key_heads,
+            ranks=ranks,
+            **blocks._asdict(),
+            **pools._asdict(),
+        )
         return ranks
 
     def route(self, blocks: Blocks, ranks: Tensor) -> Tensor:
         layout = self.layout
         routes = self._new(torch.int32, layout.heads, layout.plane_steps, STEP_WORDS)
-        self._start("route", layout.tiles, layout.heads, ranks=ranks, routes=routes, k_scales=blocks.k_scales)
+        self.start("route", layout.tiles, layout.heads, ranks=ranks, routes=routes, k_scales=blocks.k_scales)
         return routes
 
     def attend(self, order: Tensor, blocks: Blocks, routes: Tensor, out: Destination) -> None:
@@ -136,7 +160,9 @@ class Stages:
             if aligned(y) is not y:
                 raise KernelError("Attention needs a result with 16-byte-aligned rows")
             fields = {"order": order, "routes": routes, **blocks._asdict(), **self._strided("out", y)}
-            self._start("attend", -(-self.layout.tokens // triton_kernels.QUERIES.value), self.layout.heads, **fields)
+            self.start(
+                "attend", -(-self.layout.tokens // triton_kernels.QUERIES.value), self.layout.heads, **fields
+            )
 
     def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return self.problem.q.new_empty((self.layout.batch, *shape), dtype=dtype)
@@ -145,9 +171,13 @@ class Stages:
         steps = {"batch": x.stride(0), "token": x.stride(1), "head": self.layout.head_dim}
         return {name: x.data_ptr()} | {f"{name}_{axis}": step for axis, step in steps.items()}
 
-    def _start(self, stage: str, x: int, y: int, /, **given: Any) -> None:
-        """Each parameter of the kernel comes from `given` or from what is known of the problem, by its name."""
+    def start(self, stage: str, x: int, y: int, /, **given: Any) -> None:
+        """The kernel's parameters come by name from `given`, or from what is known of the problem."""
         build, values = self.builds[stage], self.known | given
         fields = {name: values[name] for name in build.kernel.arg_names if name.islower()}
-        fields = {name: value.data_ptr() if isinstance(value, Tensor) else value for name, value in fields.items()}
-        sparse_builds.loaded(self.problem.q.get_device(), build, self.form)((x, y, self.layout.batch), **fields)
+        fields = {
+            name: value.data_ptr() if isinstance(value, Tensor) else value for name, value in fields.items()
+        }
+        sparse_builds.loaded(self.problem.q.get_device(), build, self.form)(
+            (x, y, self.layout.batch), **fields
+        )

@@ -86,10 +86,14 @@ def loaded(device: int, build: Build, form: Form) -> compiler.TritonFunction:
     return compiler.TritonFunction(compile_for(driver.capability(device), build, form), device)
 
 
-def variants(capability: int) -> Iterator[tuple[Build, Form]]:
+def compile_stage(capability: int, stage: str, form: Form) -> list[compiler.Compiled]:
+    return [compile_for(capability, BUILDS[stage], form)]
+
+
+def variants(capability: int) -> Iterator[tuple[str, Form]]:
     """Between them they take every branch of the kernels."""
-    for build in BUILDS.values():
+    for stage, build in BUILDS.items():
         hopper = capability == 90 and "HOPPER" in build.kernel.arg_names
-        yield build, Form(torch.bfloat16, 128, False, False, hopper)
+        yield stage, Form(torch.bfloat16, 128, False, False, hopper)
         if "D" in build.kernel.arg_names and build.kernel is not triton_kernels.statistics:
-            yield build, Form(torch.float16, 64, capability >= 89, True, False)
+            yield stage, Form(torch.float16, 64, capability >= 89, True, False)

@@ -8,7 +8,7 @@ queries. `route` lists each tile's steps. `attend_sparse` walks them on any GPU,
 walks all keys; Hopper has kernels/attention_sparse.cu instead.
 
 A step is 16 words: four blocks, counted over all planes; their four scales; and 256 bits that hide keys.
-Column `128 h + 8 i + 2 t + e` has bit `2 i + e` of word `8 + 2 t + h`, which is how Hopper's threads hold them.
+Column `128 h + 8 i + 2 t + e` has bit `2 i + e` of word `8 + 2 t + h`, as Hopper's threads hold them.
 
 STATIC: Q and K are E4M3 already, and `scales` holds Q's, K's and V's.
 HOPPER: V's blocks are laid out for attention_sparse.cu.
@@ -50,7 +50,9 @@ def _magnitudes(x):
 
 
 @triton.jit
-def totals(partials, scales, key_means, v_scales, lengths, has_lengths, tokens, D: tl.constexpr, STATIC: tl.constexpr):
+def totals(
+    partials, scales, key_means, v_scales, lengths, has_lengths, tokens, D: tl.constexpr, STATIC: tl.constexpr
+):
     """K's mean and V's scales, from what `triton_kernels.statistics` left."""
     channels = tl.arange(0, D)
     mean = tl.zeros((D,), tl.float32)
@@ -90,7 +92,9 @@ def gather_queries(
     gain = softmax_scale / tl.minimum(tokens - first, tile)
     if STATIC:
         gain *= tl.load(scales) * tl.load(scales + 1)
-    tl.store(pooled_queries + (this_plane() * tl.num_programs(0) + tl.program_id(0)) * D + channels, total * gain)
+    tl.store(
+        pooled_queries + (this_plane() * tl.num_programs(0) + tl.program_id(0)) * D + channels, total * gain
+    )
 
 
 @triton.jit
@@ -115,7 +119,7 @@ def _value_order(HOPPER: tl.constexpr):
 
 @triton.jit
 def _store_values(x, block, v_scales, v_codes, D: tl.constexpr, HOPPER: tl.constexpr):
-    """`x` is in `_value_order`. On Hopper the channels get attention_inputs.cu's order, and the rows a swizzle."""
+    """`x` is in `_value_order`. Hopper takes attention_inputs.cu's order of channels, and a swizzle."""
     rows, columns = tl.arange(0, D)[None, :], tl.arange(0, BLOCK)[:, None]
     if v_codes.dtype.element_ty.is_fp8():
         x *= 1.0 / tl.load(v_scales + this_plane() * D + rows)
@@ -138,10 +142,14 @@ def gather_keys(
     of_keys, of_values = tl.arange(0, BLOCK), _value_order(HOPPER)
     inside = (of_keys < seen)[:, None]
     keys = tl.load(_rows(k, k_batch, k_token, tl.load(order + of_keys), D), inside, 0.0)
-    values = tl.load(_rows(v, v_batch, v_token, tl.load(order + of_values), D), (of_values < seen)[:, None], 0.0)
+    values = tl.load(
+        _rows(v, v_batch, v_token, tl.load(order + of_values), D), (of_values < seen)[:, None], 0.0
+    )
 
     block = this_plane() * plane_blocks + tl.program_id(0)
-    keys = tl.where(inside, keys.to(tl.float32) - tl.load(key_means + this_plane() * D + channels)[None, :], 0.0)
+    keys = tl.where(
+        inside, keys.to(tl.float32) - tl.load(key_means + this_plane() * D + channels)[None, :], 0.0
+    )
     _store_keys(keys, block, scales, k_codes, k_scales, D, STATIC)
     tl.store(pooled + block * 2 * D + channels, tl.sum(keys, 0) * (1.0 / BLOCK))
     values = values.to(tl.float32)
@@ -222,7 +230,9 @@ def route(
     for first in range(0, 4 * steps, STEP):
         entries = first + within
         inside, own = entries < 4 * steps, entries - 4 * tail_steps
-        blocks = tl.where(own < 0, slots // BLOCK + entries, tl.minimum(poolable + own - wanted, slots // BLOCK - 1))
+        blocks = tl.where(
+            own < 0, slots // BLOCK + entries, tl.minimum(poolable + own - wanted, slots // BLOCK - 1)
+        )
         _list(words, entries, first_block + blocks, k_scales, inside & ((own < 0) | (own >= wanted)))
         for half in tl.static_range(2):  # here an entry stands for the `t` of its step's words
             seen = length - (poolable - wanted) * BLOCK - own // 4 * STEP - 128 * half
@@ -270,4 +280,6 @@ def attend_sparse(
     if v_codes.dtype.element_ty.is_fp8():
         acc *= tl.load(v_scales + this_plane() // (heads // key_heads) * D + channels)[None, :]
     targets = tl.load(_order_of(order, tl.program_id(1), heads, key_heads, slots) + own)
-    tl.store(_rows(out, out_batch, out_token, targets, D), acc.to(out.dtype.element_ty), (own < tokens)[:, None])
+    tl.store(
+        _rows(out, out_batch, out_token, targets, D), acc.to(out.dtype.element_ty), (own < tokens)[:, None]
+    )

@@ -86,7 +86,9 @@ def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scales: Tensor | None, len
     common = {"keys": keys, "lengths": address(lengths)}
     sources = strided("k", k) | strided("v", v) | {"partials": partials}
     steps = {"scales": address(scales), "k_steps": k_steps, "v_steps": v_steps}
-    *first, prepare, attend = _loaded(device, v.dtype, width, scales is not None, lengths is not None, query_heads // heads)
+    *first, prepare, attend = _loaded(
+        device, v.dtype, width, scales is not None, lengths is not None, query_heads // heads
+    )
     for statistics in first:
         statistics((kernels.SPLITS.value, heads, batch), **common, **sources)
     grid = (padded // kernels.GROUP.value, heads, batch)

@@ -14,7 +14,11 @@ from surgery.ops.records import Destination, Store
 def values_for(problem: Problem, out: Destination) -> Iterator[Tensor]:
     """Room for the result. If `out` takes codes, a kernel of their own makes them afterwards."""
     shape = problem.q.shape
-    y = problem.v.new_empty(shape) if out.dense is None else out.dense[..., out.column : out.column + shape[2]]
+    y = (
+        problem.v.new_empty(shape)
+        if out.dense is None
+        else out.dense[..., out.column : out.column + shape[2]]
+    )
     yield y
     if out.codes is not None:
         activation(y, Store(into=out.operand._replace(dense=None), column=out.column))
