@@ -28,6 +28,7 @@ from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.options import HUB_OPTIONS, NAMES, Options, also_takes, keywords, refuse_unknown
 from surgery.runtime import quantizer
 from surgery.runtime.configure import check_options
+from surgery.runtime.decoder import checked_decoder, choose_decoder
 from surgery.runtime.memory import advises_offloading
 
 Source = str | os.PathLike[str]
@@ -89,17 +90,19 @@ def load_pipeline(
     base: Source | None = None,
     device: str | int | torch.device = "cuda",
     dtype: torch.dtype = torch.bfloat16,
+    decoder: str | None = None,
     **options: Any,
 ) -> Any:
     """The stock pipeline that `source` names, on `device`, with its transformers from `load_transformer`.
 
     Takes that function's options. Other arguments, such as `vae=` or `text_encoder=None`, go to
     the pipeline's `from_pretrained`. A VAE whose authors advise FP32 is loaded in that.
+    `decoder` is "fused" or "stock", and says how the VAE decodes on a GPU.
 
     With `base`, `source` is one transformer, and that pipeline gives the other components. If it has two
     experts, `transformer_2` is the second: a file, a folder or a Hub id.
     """
-    dtype = options.pop("torch_dtype", dtype)
+    dtype, decoder = options.pop("torch_dtype", dtype), checked_decoder(decoder)
     fetching, reading = _take(options, HUB_OPTIONS), _take_reading(options)
     chosen = Options.at_load(**_take(options, NAMES))
     target = _check_device(device, dtype, chosen)
@@ -122,6 +125,7 @@ def load_pipeline(
     pipeline = _from_converted(
         found.path, found, reading, lambda folder: _assemble(folder, target, dtype, chosen, dict(options))
     )
+    choose_decoder(pipeline, decoder)
     return pipeline if target.type == "cpu" or options.get("device_map") else pipeline.to(target)
 
 

@@ -3,14 +3,13 @@
 from typing import Any, TypeVar
 
 import torch
-from diffusers import ModelMixin
 from torch import nn
 
-from surgery import torch_private
 from surgery.checkpoint.choice import Patterns, Request
 from surgery.errors import OptionError
 from surgery.options import NAMES, Options, also_takes
 from surgery.runtime.configure import apply_options, checked_options
+from surgery.runtime.decoder import checked_decoder, choose_decoder, is_vae
 from surgery.runtime.loaded import is_loaded, transformers_of
 from surgery.runtime.repacking import Repacking
 
@@ -18,17 +17,18 @@ Subject = TypeVar("Subject")
 
 
 @also_takes(*NAMES)
-def optimize(x: Subject, format: str = "fp8", *, ignore: Patterns = None, **options: Any) -> Subject:
+def optimize(x: Subject, format: str = "fp8", *, ignore: Patterns = None, decoder: str | None = None, **options: Any) -> Subject:
     """Quantizes the block linears of `x` in place, without data, and puts it on our kernels. Returns `x`.
 
     Whatever is refused is refused before anything changes. `save_pretrained` afterwards writes a re-packed
     checkpoint. Enable offloading, step caches and compilation afterwards; a loaded LoRA may stay.
 
     Args:
-        x: A pipeline, a transformer or a ControlNet, on the GPU or the CPU. A VAE stays as it is.
+        x: A pipeline, a transformer, a ControlNet or a VAE, on the GPU or the CPU. A VAE keeps its weights.
             A model that is packed already keeps its weights, and takes only `options`.
         format: "fp8" or "nvfp4".
         ignore: Patterns for the modules to spare, such as "blocks.0" or "*.attn2.*".
+        decoder: "fused" or "stock", for the VAE. One that is given by itself is fused by default.
         **options: Those of `configure`.
 
     Raises:
@@ -36,6 +36,7 @@ def optimize(x: Subject, format: str = "fp8", *, ignore: Patterns = None, **opti
         CheckpointError: A weight is NaN or infinite.
     """
     request, chosen = Request.parse(format, ignore), Options.at_load(**options)
+    decoder = checked_decoder(decoder, x) or ("fused" if is_vae(x) else None)
     models = _models_of(x)
     packed = [model for model in models.values() if is_loaded(model)]
     changes = [(model, checked_options(model, options)) for model in packed if options]
@@ -48,15 +49,14 @@ def optimize(x: Subject, format: str = "fp8", *, ignore: Patterns = None, **opti
             job.run()
     for model, changed in changes:
         apply_options(model, changed)
+    choose_decoder(x, decoder)
     return x
 
 
 def _models_of(x: Any) -> dict[str, nn.Module]:
     """By their names in the pipeline. A model by itself has none."""
     if isinstance(x, nn.Module):
-        model = torch_private.uncompiled(x)
-        is_vae = isinstance(model, ModelMixin) and ".autoencoders." in type(model).__module__
-        return {} if is_vae else {"": x}
+        return {} if is_vae(x) else {"": x}
     if not (models := transformers_of(x)):
         raise OptionError(
             f"This {type(x).__name__} has no transformer. Give a diffusers transformer, a ControlNet, "

@@ -15,7 +15,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 TREE = {path.relative_to(ROOT).as_posix(): path.read_text() for path in ROOT.glob("surgery/**/*.py")}
 
-LAYERS = ("runtime", "families", "engine", "ops", "cuda")  # each may import those after it
+LAYERS = ("runtime", "decoders", "families", "engine", "ops", "cuda")  # each may import those after it
 COMMANDS = ("cli", "generate", "verify", "quantize")
 FREE_OF_HOSTS = ("engine", "ops", "cuda")
 HOSTS = ("diffusers", "accelerate", "peft")
@@ -23,6 +23,7 @@ HOSTS = ("diffusers", "accelerate", "peft")
 # Where a family may be named outside its own file, and a text that each such line holds.
 NAMES_A_FAMILY = {
     "surgery/options.py": "TRTLLM_FLUX_FUSED_MLP_GELU",  # a released environment variable
+    "surgery/decoders/__init__.py": "AutoencoderKL",  # the VAEs' classes
     "surgery/checkpoint/model/version1.py": "",  # any line: it describes format version 1
 }
 

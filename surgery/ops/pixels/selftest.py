@@ -1,0 +1,70 @@
+"""Compares each build of the decoders' kernels with its reference, before its first use on a GPU."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from surgery.ops.pixels import group_statistics, transform, transform_after
+from surgery.ops.pixels.records import GroupNorm, Sum, Transform
+from surgery.ops.selftest import DENSE_LIMIT, Check, verify
+
+REMEDY = 'Use decoder="stock"'
+ROW = 10_000  # elements: a few tiles, and a ragged last one
+
+
+@functools.cache
+def transform_kernel(device: torch.device, dtype: torch.dtype, channels: int, spread: int, source: int) -> None:
+    _verify(transform_checks(dtype, channels, spread, source), device)
+
+
+@functools.cache
+def statistics_kernels(device: torch.device, dtype: torch.dtype, channels: int, groups: int) -> None:
+    _verify(statistics_checks(dtype, channels, groups), device)
+
+
+def _verify(checks: Iterator[Check], device: torch.device) -> None:
+    with torch.device("cpu"):  # a caller may have chosen another default
+        for check in checks:
+            verify(check, device)
+
+
+def transform_checks(dtype: torch.dtype, channels: int, spread: int, source: int) -> Iterator[Check]:
+    """`source` is the number of a spread residual's channels."""
+    normal, half, name = _noise(), ROW // (2 * channels) + 1, f"the decoder's kernel for {channels} channels"
+    shape = (2, 3, 2, 2 * half, channels)
+    residual = normal(2, -(-3 // spread), 1, half, source) if spread else normal(*shape)
+    x = Sum(normal(2, 3, 2, half + 1, 4 * channels).to(dtype), normal(channels), residual.to(dtype), True, spread)
+    past, how = normal(2, 1, *shape[2:]).to(dtype), Transform(True, normal(channels), silu=True)
+    yield Check(f"{name}, with a history", REMEDY, DENSE_LIMIT, _transformed_after, (past, x, how))
+    if not spread:
+        how = Transform(False, normal(2, channels), normal(2, channels))
+        yield Check(name, REMEDY, DENSE_LIMIT, transform, (Sum(residual.to(dtype)), how))
+
+
+def statistics_checks(dtype: torch.dtype, channels: int, groups: int) -> Iterator[Check]:
+    normal, width = _noise(), 8 * ROW // channels + 1  # two blocks to a row
+    # Each column is larger than the last, so that none can be lost or read twice unnoticed.
+    values, residual = normal(2, 2, 1, 2, width, channels) + torch.linspace(0, 4, width).view(-1, 1)
+    x = Sum(values.to(dtype, copy=True), normal(channels), residual.to(dtype, copy=True))
+    norm = GroupNorm(groups, 1e-6, normal(channels), normal(channels))
+    yield Check(f"the decoder's statistics for {channels} channels", REMEDY, DENSE_LIMIT, _statistics, (x, norm))
+
+
+def _noise() -> Callable[..., Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32)
+
+
+def _transformed_after(past: Tensor, x: Sum, how: Transform) -> Tensor:
+    total = x.values.new_empty(x.shape)
+    return torch.cat([*transform_after(past, x, how, total), total], 1)
+
+
+def _statistics(x: Sum, norm: GroupNorm) -> Tensor:
+    """`x` normalized by PyTorch, from the sum, scale and shift that the op wrote."""
+    total = x.values.clone()
+    how = group_statistics(x._replace(values=total), norm, total)
+    assert how.scale is not None and how.shift is not None
+    return total * how.scale[:, None, None, None] + how.shift[:, None, None, None]
