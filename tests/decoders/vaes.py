@@ -21,9 +21,10 @@ CONFIGS = {
 }
 
 
-def build(kind, config):
-    vae, generator = getattr(diffusers, kind)(**config).eval().requires_grad_(False), torch.Generator()
-    generator.manual_seed(0)
+def build(kind, config, device="cpu"):
+    with torch.device(device):
+        vae = getattr(diffusers, kind)(**config).eval().requires_grad_(False)
+    generator = torch.Generator(device).manual_seed(0)
     for name, parameter in vae.named_parameters():
         if name.endswith("bias"):
             parameter.normal_(0, 0.2, generator=generator)

@@ -1,0 +1,31 @@
+"""The GPU tests of the decoders' kernels, on the CPU. See interpreter.py."""
+
+import pytest
+import torch
+
+from surgery.ops import registry
+from surgery.ops.pixels import triton
+from tests.ops import interpreter, test_pixels
+from tests.ops.compare import moved
+
+
+@pytest.fixture
+def on_kernels(monkeypatch):
+    interpreter.install(monkeypatch, 90)
+    monkeypatch.setitem(interpreter.TYPES, "fp64", torch.float64)
+    monkeypatch.setattr(triton, "_loaded", triton._loaded.__wrapped__)
+
+    def call(function, *arguments):
+        with monkeypatch.context() as patches:
+            patches.setattr(registry, "launches_directly", lambda x: True)
+            return function(*moved(arguments, "cpu"))
+
+    return call
+
+
+@pytest.fixture
+def dtype():
+    return torch.float16
+
+
+TestKernels = interpreter.without_gpu(test_pixels.TestKernels)
