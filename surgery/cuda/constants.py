@@ -14,5 +14,5 @@ def constant(device: torch.device, value: float) -> Tensor:
         # During capture the fill is only recorded, so the tensor is of no use outside that graph.
         if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream(device).synchronize()  # any stream may read it from now on
-            _constants[device, value] = tensor
+            tensor = _constants.setdefault((device, value), tensor)  # another thread's may be in use
     return tensor

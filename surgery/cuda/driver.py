@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from surgery.cuda import rehearsal
 from surgery.errors import KernelError
 
 
@@ -26,15 +27,23 @@ def checked(result: tuple[Any, ...], action: object) -> Any:
 
 
 @functools.cache
+def _properties(device: int) -> Any:
+    return torch.cuda.get_device_properties(device)
+
+
+def properties(device: int) -> Any:
+    """Launch code asks here, since torch knows nothing of a rehearsal's device."""
+    return _properties(rehearsal.gpu_for(device))
+
+
 def capability(device: int) -> int:
     """90 for Hopper."""
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+    gpu = properties(device)
+    return 10 * gpu.major + gpu.minor
 
 
-@functools.cache
 def processors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    return properties(device).multi_processor_count
 
 
 def architecture(capability: int) -> str:

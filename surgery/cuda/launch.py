@@ -84,6 +84,16 @@ class Function:
         return launched
 
 
+class Understudy(Function):
+    """Takes a kernel's place in a rehearsal. It is not loaded, and launches nothing."""
+
+    def __init__(self) -> None:
+        self.resident_blocks = 2
+
+    def __call__(self, grid: Grid, /, **fields: Any) -> None:
+        pass
+
+
 @functools.lru_cache(maxsize=4096)
 def _config(function: Function, grid: Grid, stream: int) -> Any:
     if (outer := max(grid[1:])) > _MAX_OUTER_BLOCKS:

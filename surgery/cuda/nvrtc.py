@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surgery import resources
-from surgery.cuda import disk_cache, driver
-from surgery.cuda.launch import Binary, Function
+from surgery.cuda import builds, driver, rehearsal
+from surgery.cuda.launch import Binary, Function, Understudy
 from surgery.cuda.parameters import walk
 from surgery.cuda.recording import Prefetch
 from surgery.errors import KernelError
@@ -45,6 +45,7 @@ class Kernel:
         self.hopper_only, self.prefetch = hopper_only, prefetch
         self.defines = {name: int(value) for name, value in defines.items()}
         self._loaded: dict[int, Function] = {}
+        self._expected: set[int] = set()
 
     def __repr__(self) -> str:
         return f"{self.entry}({', '.join(f'{name}={value}' for name, value in self.defines.items())})"
@@ -53,22 +54,30 @@ class Kernel:
         return capability == 90 or not self.hopper_only
 
     def on(self, device: int) -> Function:
+        if device == rehearsal.META and rehearsal.current.launching:
+            self._build(driver.capability(device)).start(rehearsal.current.spare)
+            return Understudy()
         if device not in self._loaded:
             capability = driver.capability(device)
             call = (self.threads, self.shared_bytes, self.parameters, (0,), capability >= 90, self.prefetch)
             self._loaded[device] = Function(Binary(self.entry, self.cubin(capability), *call), device)
         return self._loaded[device]
 
+    def expect(self, device: int) -> None:
+        """For a kernel that another size would need: has it compiled in the background."""
+        if device not in self._expected:
+            self._expected.add(device)
+            self._build(driver.capability(device)).start(spare=True)
+
     def cubin(self, capability: int) -> bytes:
+        return self._build(capability).result()
+
+    def _build(self, capability: int) -> builds.Build:
         key = (_toolchain(), self._text(), self, capability)
-        cubin = disk_cache.read("kernels", key)
-        if cubin is None:
-            cubin = self.compile(capability).cubin
-            disk_cache.write("kernels", key, cubin)
-        return cubin
+        return builds.build(repr(self), key, lambda: self.compile(capability).cubin)
 
     def compile(self, capability: int) -> Compiled:
-        """Needs no GPU."""
+        """Needs no GPU. NVRTC runs without the GIL, on any number of threads."""
         nvrtc, architecture = _api(), driver.architecture(capability)
         if capability not in nvrtc.nvrtcGetSupportedArchs()[1]:
             raise KernelError(

@@ -22,10 +22,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from surgery import torch_private
-from surgery.cuda import driver
+from surgery.cuda import driver, rehearsal
 from surgery.torch_private import TorchDispatchMode, tree_leaves
 
 _ALIGNMENT = 512
+# For all who enter a dispatch mode. Those belong to a thread, but each saves and restores flags that torch keeps
+# for the whole process. Two that overlap can leave them set, and `torch.compile` then compiles nothing.
+ONE_AT_A_TIME = threading.RLock()
 _ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like}
 # These hand values to Python without passing the dispatcher.
 _HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
@@ -115,9 +118,10 @@ def record(
     There is no recording if it used any other memory, wrote to an input or a weight, or read a tensor's
     values on the host. Kernels that are neither ours nor PyTorch's go unseen, so check before trusting.
     """
-    recorder = current.recorder = Recorder(inputs, weights)
+    recorder = Recorder(inputs, weights)
     try:
-        with recorder, _NoticingHostReads():
+        current.recorder = recorder
+        with ONE_AT_A_TIME, recorder, _NoticingHostReads():
             result = function()
     finally:
         current.recorder = None
@@ -126,7 +130,11 @@ def record(
 
 def call_on_replay(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function`, and has a recording call it too. It returns None or one new tensor."""
-    if torch.compiler.is_compiling() or current.recorder is None:
+    if torch.compiler.is_compiling():
+        return function(*args)
+    if rehearsal.current.launching:  # a library would take the addresses for real
+        return None
+    if current.recorder is None:
         return function(*args)
     with torch_private.outside_dispatch_modes(), torch_private.outside_function_modes():
         return current.recorder.call(function, args, {}, is_operator=False)

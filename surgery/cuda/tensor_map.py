@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from surgery.cuda import rehearsal
 from surgery.cuda.driver import api, checked
 
 # Drivers up to CUDA 13.1 set a bit in the map of a tensor under this size that can make a copy fault.
@@ -36,6 +37,8 @@ def encode(
 
     It depends on the arguments alone, so a cached one cannot go stale.
     """
+    if rehearsal.current.launching:  # a meta tensor's address is a small offset, so no real call finds this
+        return TensorMap()
     driver = api()
     # A dimension of one may have any stride in torch, but the driver checks them all.
     span, byte_strides = element_size * shape[-1], []

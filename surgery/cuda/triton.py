@@ -8,24 +8,22 @@ import ctypes
 import functools
 import json
 import re
-import tempfile
-import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, make_backend
+from triton.compiler.compiler import ir
 
-from surgery.cuda import disk_cache, tensor_map
-from surgery.cuda.launch import Binary, Function
+from surgery.cuda import builds, rehearsal, tensor_map
+from surgery.cuda.launch import Binary, Function, Understudy
 from surgery.cuda.parameters import FLOAT, INTEGER, POINTER, structure, walk
 from surgery.errors import KernelError
 
 TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _SCALARS = {"i32": ctypes.c_int32, "i64": INTEGER, "fp32": FLOAT}
-_SETTINGS = threading.Lock()  # Triton's are those of the process
 
 
 class Compiled(NamedTuple):
@@ -43,18 +41,27 @@ class Compiled(NamedTuple):
     overlaps: bool
 
 
+_UNBUILT = Compiled("", b"", "", {}, [], 0, 0, 0, 0, False)  # what a rehearsal gets
+
+
 def compile_for(
     capability: int, kernel: Any, types: dict[str, str], constants: dict[str, Any], options: dict[str, int]
 ) -> Compiled:
     """`types` holds Triton's type names; `i32:16` or `*bf16:16` promises a multiple of 16."""
-    key = (triton.__version__, kernel.cache_key, _own_source(), capability, types, constants, options)
-    if (stored := disk_cache.read("kernels", key)) is not None:
-        fields, _, cubin = stored.partition(b"\n")
-        return Compiled(cubin=cubin, **json.loads(fields))
-    compiled = _kept(_compile(capability, kernel, types, constants, options))
+    request = capability, types, constants, options
+    key = (triton.__version__, kernel.cache_key, _own_source(), *request)
+    name = f"{kernel.__name__}({', '.join(f'{name}={value}' for name, value in constants.items())})"
+    build = builds.build(name, key, lambda: _as_bytes(_compile(kernel, *request)))
+    if rehearsal.current.launching:
+        build.start(rehearsal.current.spare)
+        return _UNBUILT
+    fields, _, cubin = build.result().partition(b"\n")
+    return Compiled(cubin=cubin, **json.loads(fields))
+
+
+def _as_bytes(compiled: Compiled) -> bytes:
     described = {name: value for name, value in compiled._asdict().items() if name != "cubin"}
-    disk_cache.write("kernels", key, json.dumps(described).encode() + b"\n" + compiled.cubin)
-    return compiled
+    return json.dumps(described).encode() + b"\n" + compiled.cubin
 
 
 @functools.cache
@@ -62,15 +69,9 @@ def _own_source() -> bytes:
     return Path(__file__).read_bytes()
 
 
-@functools.cache
-def _scratch() -> tempfile.TemporaryDirectory:
-    """Triton has to write its stages somewhere, and its own cache needs a home folder that can be written."""
-    return tempfile.TemporaryDirectory(prefix="surgery-triton-", ignore_cleanup_errors=True)
-
-
 def _compile(
-    capability: int, kernel: Any, types: dict[str, str], constants: dict[str, Any], options: dict[str, int]
-) -> CompiledKernel:
+    kernel: Any, capability: int, types: dict[str, str], constants: dict[str, Any], options: dict[str, int]
+) -> Compiled:
     signature, hints = {}, {}
     for index, name in enumerate(kernel.arg_names):
         signature[name], _, multiple = ("constexpr" if name in constants else types[name]).partition(":")
@@ -79,33 +80,45 @@ def _compile(
     # sm_121 has sm_120's instructions, but Triton 3.6 selects them only under that name.
     instructions = 120 if capability == 121 else capability
     try:
-        with _SETTINGS, triton.knobs.cache.scope():
-            triton.knobs.cache.dir = _scratch().name
-            return triton.compile(
-                ASTSource(kernel, signature, constants, hints),
-                target=GPUTarget("cuda", capability, 32),
-                options={**options, "arch": f"sm{instructions}"},
-            )
+        source, target = ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
+        made = _run_stages(source, target, {**options, "arch": f"sm{instructions}"})
     except (triton.TritonError, RuntimeError) as error:
         raise KernelError(
             f"Triton {triton.__version__} cannot compile {kernel.__name__} for sm_{capability}: {error}"
         ) from error
-
-
-def _kept(kernel: CompiledKernel) -> Compiled:
-    meta = kernel.metadata
     return Compiled(
-        name=kernel.name,
-        cubin=kernel.asm["cubin"],
-        ptx=kernel.asm["ptx"],
-        types={name: kind for name, kind in kernel.src.signature.items() if kind != "constexpr"},
-        boxes=meta.tensordesc_meta or [],
-        threads=32 * meta.num_warps,
-        shared_bytes=meta.shared,
-        tensor_memory=meta.tmem_size or 0,
-        scratch_bytes=meta.global_scratch_size + meta.profile_scratch_size,
-        overlaps=meta.launch_pdl,
+        name=made["name"],
+        cubin=made["cubin"],
+        ptx=made["ptx"],
+        types={name: kind for name, kind in signature.items() if kind != "constexpr"},
+        boxes=made["tensordesc_meta"] or [],
+        threads=32 * made["num_warps"],
+        shared_bytes=made["shared"],
+        tensor_memory=made["tmem_size"] or 0,
+        scratch_bytes=made["global_scratch_size"] + made["profile_scratch_size"],
+        overlaps=made["launch_pdl"],
     )
+
+
+def _run_stages(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> dict[str, Any]:
+    """The metadata, and each stage's result under its name.
+
+    `triton.compile` would also write to Triton's cache, whose folder is a setting of the whole process, and
+    whose key is a hash of all of Triton, which takes as long as a kernel.
+    """
+    backend, context = make_backend(target), ir.context()
+    parsed = backend.parse_options(options | source.parse_options())
+    made: dict[str, Any] = {"target": target, **vars(parsed)}
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, parsed, source.language)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    functions = backend.get_codegen_implementation(parsed)
+    module = source.make_ir(target, parsed, functions, backend.get_module_map(), context)
+    results = {}
+    for name, stage in stages.items():
+        module = results[name] = stage(module, made)
+    return made | {name: results[name] for name in ("ptx", "cubin")}
 
 
 def binary_of(kernel: Compiled) -> Binary:
@@ -140,6 +153,9 @@ def binary_of(kernel: Compiled) -> Binary:
 
 
 class TritonFunction(Function):
+    def __new__(cls, kernel: Compiled, device: int) -> Any:
+        return _TritonUnderstudy() if kernel is _UNBUILT and device == rehearsal.META else super().__new__(cls)
+
     def __init__(self, kernel: Compiled, device: int) -> None:
         super().__init__(binary_of(kernel), device)
         names = [name for name, kind in kernel.types.items() if kind.startswith("tensordesc")]
@@ -156,3 +172,8 @@ class TritonFunction(Function):
             return {name: address}
         encoded = tensor_map.encode(address, shape, strides, *self._boxes[name])
         return {name: encoded, f"{name}_shape": shape, f"{name}_strides": strides}
+
+
+class _TritonUnderstudy(Understudy):
+    def matrix(self, *arguments: Any) -> dict[str, Any]:
+        return {}

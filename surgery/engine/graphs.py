@@ -16,6 +16,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from surgery import progress
+from surgery.cuda import recording
 from surgery.engine.guard import Guard
 from surgery.errors import KernelError, OptionError
 from surgery.torch_private import TorchDispatchMode, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -24,6 +26,8 @@ from surgery.torch_private import TorchDispatchMode, tree_flatten, tree_leaves, 
 MAX_GRAPHS = 8
 # A first run may fill a module's caches, and a LoRA's scale may take one more to settle on its last bit.
 _WARM_UPS = 5
+# A capture begins by synchronizing the device, which would break another model's that is under way.
+_ONE_CAPTURE = threading.RLock()
 
 
 class Host(Protocol):
@@ -95,7 +99,7 @@ class StepGraphs:
             with torch.cuda.device(device), torch.no_grad():
                 self._follow_last_step()
                 step, guard = self.steps.get(key), self._guard
-                if step is not None and guard is not None and not guard.freed:
+                if step is not None and guard is not None and not guard.places.freed:
                     self.steps.move_to_end(key)
                     given = (x for x in leaves if isinstance(x, Tensor))
                     for static, tensor in zip(step.inputs, given, strict=True):
@@ -118,9 +122,10 @@ class StepGraphs:
             return False
         self.clear()
         host.refuse_obstacles()
-        self._guard = Guard(host.model)
+        guard = Guard(host.model)
         # Moving the model off the GPU should free the graphs' memory then, not at the next call.
-        self._guard.watch_tensors(on_freed=self.clear)
+        guard.watch_tensors(on_freed=self.clear)
+        self._guard = guard
         return True
 
     def _follow_last_step(self) -> None:
@@ -137,7 +142,7 @@ class StepGraphs:
             self._stream = torch.cuda.Stream()
         self._stream.wait_stream(current)
         graph = torch.cuda.CUDAGraph()
-        with ExitStack() as undo:
+        with progress.task("Capturing a CUDA graph"), _ONE_CAPTURE, ExitStack() as undo:
             undo.callback(current.wait_stream, self._stream)
             undo.enter_context(torch.cuda.stream(self._stream))
             # Autocast's cached casts would be freed while the graph still points to them.
@@ -188,7 +193,7 @@ class _NotingStorages(TorchDispatchMode):
 
 def _cached_storages(model: nn.Module, run: Callable[[], Any]) -> list[Any]:
     """Those that a step reads and that outlive it, the model's own aside."""
-    with _NotingStorages() as noted:
+    with recording.ONE_AT_A_TIME, _NotingStorages() as noted:
         run()
     own = {id(x.untyped_storage()) for x in (*model.parameters(), *model.buffers())}
     return [storage for storage in noted.read if id(storage) not in own]

@@ -64,6 +64,40 @@ class _Entries:
         return list(map(operator.getitem, self.owners, self.keys))
 
 
+class _Places:
+    """Where some tensors lie. It is replaced whole, so no thread sees it half made, and no error leaves it so."""
+
+    def __init__(self, tensors: _Entries, sources: _Entries, on_freed: Callable[[], None] | None) -> None:
+        self._tensors, self._sources, values = tensors, sources, tensors.read()
+        self.has_lost_a_tensor = not all(isinstance(value, Tensor) for value in values)
+        self._plain = [type(value) in (Tensor, nn.Parameter) for value in values]
+        self.are_all_plain = all(self._plain)
+        plain = list(itertools.compress(values, self._plain))
+        # A kernel takes a scalar on the CPU as a constant.
+        self._scalar = [tensor.is_cpu and not tensor.ndim for tensor in plain]
+        self._scalar = self._scalar if any(self._scalar) else []
+        self._then = None if self.has_lost_a_tensor else self._now()
+        # Once freed, an address may come back as another tensor's.
+        self.freed: list[bool] = []
+        note = functools.partial(_note_freed, self.freed, on_freed)
+        others = [x for x in values if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter)]
+        self._references = [weakref.ref(x, note) for x in (*map(Tensor.untyped_storage, plain), *others)]
+
+    def changed(self) -> bool:
+        try:
+            return bool(self.freed) or self._now() != self._then
+        except (TypeError, RuntimeError, LookupError):  # one has become something else
+            return True
+
+    def _now(self) -> tuple[list, ...]:
+        plain = list(itertools.compress(self._tensors.read(), self._plain))
+        return (
+            list(map(Tensor.data_ptr, plain)),
+            list(map(torch_private.version, self._sources.read())),
+            list(map(Tensor.item, itertools.compress(plain, self._scalar))),
+        )
+
+
 class Guard:
     """Watches every attribute of every module below `root`, their classes' code, and where their tensors lie.
 
@@ -130,7 +164,7 @@ class Guard:
         state = vars(root)
         try:
             return (
-                self._has_lost_a_tensor
+                self.places.has_lost_a_tensor
                 or len(state) != self._root_size
                 or not self._root.items() <= state.items()
                 or self._sizes != list(map(len, self._sized))
@@ -145,39 +179,15 @@ class Guard:
 
     def watch_tensors(self, on_freed: Callable[[], None] | None = None) -> None:
         """Takes the tensors to be where they are now."""
-        values = self._tensors.read()
-        self._has_lost_a_tensor = not all(isinstance(value, Tensor) for value in values)
-        self._plain = [type(value) in (Tensor, nn.Parameter) for value in values]
-        self.has_only_plain_tensors = all(self._plain)
-        plain = list(itertools.compress(values, self._plain))
-        # A kernel takes a scalar on the CPU as a constant.
-        self._scalar = [tensor.is_cpu and not tensor.ndim for tensor in plain]
-        self._scalar = self._scalar if any(self._scalar) else []
-        self._places = None if self._has_lost_a_tensor else self._places_now()
-        # Once freed, an address may come back as another tensor's.
-        self.freed: list[bool] = []
-        note = functools.partial(_note_freed, self.freed, on_freed)
-        others = [x for x in values if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter)]
-        self._references = [weakref.ref(x, note) for x in (*map(Tensor.untyped_storage, plain), *others)]
+        self.places = _Places(self._tensors, self._sources, on_freed)
 
     def tensors_changed(self) -> bool:
-        try:
-            return bool(self.freed) or self._places_now() != self._places
-        except (TypeError, RuntimeError, LookupError):  # one has become something else
-            return True
+        return self.places.changed()
 
     def fetchers(self) -> list[Callable[[], Any]]:
         """For each tensor, a function that returns it."""
         entries = zip(self._tensors.owners, self._tensors.keys, strict=True)
         return [functools.partial(operator.getitem, owner, key) for owner, key in entries]
-
-    def _places_now(self) -> tuple[list, ...]:
-        plain = list(itertools.compress(self._tensors.read(), self._plain))
-        return (
-            list(map(Tensor.data_ptr, plain)),
-            list(map(torch_private.version, self._sources.read())),
-            list(map(Tensor.item, itertools.compress(plain, self._scalar))),
-        )
 
 
 def _frozen(value: Any) -> Any:

@@ -92,21 +92,23 @@ class Replayer:
         key = setting, shape, *map(starts.index, starts), *[start % 16 for start in starts]
         call = self._calls.get(key)
         if call is None:
+            result = compute()  # it counts as seen only once it has compiled and tuned all that it needs
             self._make_room(tried=False)
-            self._calls[key] = _Call(next(_clock))
-            return compute()
+            self._calls.setdefault(key, _Call(next(_clock)))
+            return result
 
         call.used = next(_clock)
         if call.trusted is None and not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-            if not call.tried:
-                return self._record(call, compute, inputs, starts)
-            call.judge(wait=False)
+            with recording.ONE_AT_A_TIME:
+                if not call.tried:
+                    return self._record(call, compute, inputs, starts)
+                call.judge(wait=False)
         return compute() if call.trusted is None else call.trusted(inputs, starts)
 
     def _record(
         self, call: _Call, compute: Callable[[], Any], inputs: list[Tensor], starts: list[int]
     ) -> Any:
-        if not self._guard.has_only_plain_tensors:
+        if not self._guard.places.are_all_plain:
             call.tried = True
             return compute()
         result, candidate = recording.record(compute, inputs, self._guard.fetchers())
@@ -118,7 +120,7 @@ class Replayer:
 
     def _make_room(self, tried: bool) -> None:
         """Forgets the least recently used. Calls that come only once do not push recordings out."""
-        alike = {key: call.used for key, call in list(self._calls.items()) if call.tried == tried}
+        alike = {key: call.used for key, call in self._calls.copy().items() if call.tried == tried}
         if len(alike) >= MAX_RECORDINGS:
             self._calls.pop(min(alike, key=alike.__getitem__), None)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from surgery.cuda import driver, recording
+from surgery.cuda import driver, recording, rehearsal
 from surgery.cuda.launch import Launched
 from surgery.cuda.prepared import PreparedLaunch
 from surgery.ops.signature import Signature
@@ -46,8 +46,13 @@ class Op:
         _LIBRARY.define(f"{name}({self._signature.schema(writes)}) -> ()")
         _LIBRARY.impl(name, lambda *flat: exactly(*self._signature.rebuild(flat)), "CPU")
         _LIBRARY.impl(name, lambda *flat: self.launch(*self._signature.rebuild(flat)), "CUDA")
-        torch.library.register_fake(f"surgery::{name}", lambda *flat: None, lib=_LIBRARY)
+        torch.library.register_fake(f"surgery::{name}", self._without_values, lib=_LIBRARY)
         self._op = getattr(torch.ops.surgery, name).default
+
+    def _without_values(self, *flat: Any) -> None:
+        """For the fake tensors of `torch.compile`, and the meta tensors of a rehearsal."""
+        if rehearsal.current.gpu is not None:
+            rehearsal.launch(self._launch, *self._signature.rebuild(flat))
 
     def on(self, x: Tensor) -> Callable[..., None]:
         """The function to call for arguments that are on `x`'s device."""
@@ -70,7 +75,7 @@ class Op:
         launched = self._check_and_launch(arguments)
         if launched is not None and (known is None or known.sound):
             if len(self.prepared) >= MAX_LAYOUTS:
-                self.prepared = dict(list(self.prepared.items())[MAX_LAYOUTS // 2 :])
+                self.prepared = dict(list(self.prepared.copy().items())[MAX_LAYOUTS // 2 :])
             launches = launched if isinstance(launched, list) else [launched]
             self.prepared[key] = PreparedLaunch(launches, self._signature.tensors(*arguments))
 

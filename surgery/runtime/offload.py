@@ -20,12 +20,14 @@ def hooks_of(modules: Iterable[nn.Module]) -> Hooks:
 
 def with_tensors_of(hooks: Hooks, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `function` as if it were the `forward` of all the hooked modules."""
-    for module, hook in hooks:
-        hook.pre_forward(module)
+    fetched: Hooks = []
     try:
+        for module, hook in hooks:
+            hook.pre_forward(module)
+            fetched.append((module, hook))
         return function(*args, **kwargs)
     finally:
-        for module, hook in reversed(hooks):
+        for module, hook in reversed(fetched):
             hook.post_forward(module, None)
 
 

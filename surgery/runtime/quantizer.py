@@ -91,9 +91,12 @@ class SurgeryQuantizer(DiffusersQuantizer):
         return state_dict | {self.markers[key]: torch.zeros(1) for key in state_dict if key in self.markers}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        from surgery.runtime.ahead import compile_ahead
         from surgery.runtime.swap import swap_modules
 
         swap_modules(model, self.plan, self.options, kwargs.get("keep_in_fp32_modules") or ())
+        if isinstance(places := kwargs.get("device_map"), dict) and "" in places:
+            compile_ahead(model, torch.device(places[""]))
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
         if missing_keys:  # diffusers would only warn, and leave them on the meta device
@@ -112,9 +115,11 @@ class SurgeryQuantizer(DiffusersQuantizer):
         """Makes a model whose tensors are all in place ready to run."""
         from surgery.runtime.configure import configure
         from surgery.runtime.linear import MergedSlice, PackedLinear
+        from surgery.runtime.recovery import watch_new_pipelines
         from surgery.runtime.saving import guard_saving
 
         guard_saving()
+        watch_new_pipelines()
         model.requires_grad_(False)
         model.is_quantized = False  # lets `.to(dtype)` through: codes and scales are integers, and stay
         for module in model.modules():

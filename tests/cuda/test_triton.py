@@ -6,7 +6,7 @@ import struct
 import pytest
 import torch
 
-from surgery.cuda import recording
+from surgery.cuda import builds, recording
 from surgery.errors import KernelError
 from surgery.ops.gemm.problem import Call, Product
 from surgery.ops.records import PLAIN, Destination
@@ -77,5 +77,6 @@ def test_kernels_go_to_our_cache_and_need_no_home_folder(tmp_path, monkeypatch):
     request = 80, gemm_triton.Features("dense", BF16), gemm_triton.Tiling(128, 64, 64, 4, 2, 16)
     first = gemm_triton.compile_for(*request)
     assert triton.knobs.cache.dir.startswith(str(tmp_path / "home"))
-    monkeypatch.setattr(triton, "compile", None)
+    monkeypatch.setattr(builds, "_builds", {})  # as in a new process
+    monkeypatch.setattr(compiler, "_compile", None)
     assert gemm_triton.compile_for(*request) == first

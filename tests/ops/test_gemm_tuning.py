@@ -1,6 +1,8 @@
 """`gemm="auto"`: what it times, when, and what it remembers."""
 
 import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,6 +74,31 @@ class TestWhatIsTimed:
         (contenders,) = self.timed
         assert "cublas" not in contenders and self.ran[0].startswith("triton")
 
+    def test_nothing_is_timed_or_remembered_during_capture(self, monkeypatch):
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        gemm_for(BF16)(*make_case(FP8_MODE, (1, 600, 64), 256, BF16))
+        assert self.ran[0].startswith("hopper") and not self.timed and not tuning.choices()
+
+    def test_threads_that_meet_a_shape_together_come_to_one_choice(self, monkeypatch):
+        def measure(candidates):  # a second timing would find another winner
+            self.timed.append(list(candidates))
+            gain = 0.5 if len(self.timed) == 1 else 2
+            time.sleep(0.05)
+            return {name: gain**place for place, name in enumerate(candidates)}
+
+        monkeypatch.setattr(tuning, "measure", measure)
+        case, gemm = make_case(FP8_MODE, (1, 600, 64), 256, BF16), gemm_for(BF16)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: gemm(*case), range(4)))
+        assert len(self.timed) == 1 and self.ran == ["cublas"] * 4
+
+    def test_a_choice_that_names_no_method_is_made_again(self):
+        case = make_case(FP8_MODE, (1, 600, 64), 256, BF16)
+        gemm_for(BF16)(*case)
+        tuning._choices.update(dict.fromkeys(tuning._choices, "triton 1x1x1/1"))
+        gemm_for(BF16)(*case)
+        assert len(self.timed) == 2 and list(tuning.choices().values()) == ["cublas"]
+
     def test_a_call_that_was_timed_is_not_recorded(self):
         x, weight = make_case(("e4m3", "fp8"), (1, 600, 64), 256, BF16)
         recordings = [
@@ -114,11 +141,6 @@ class TestMemory:
         with pytest.warns(UserWarning, match="SURGERY_CACHE"):
             tuning.choose(self.SHAPE, self.CANDIDATES)
         assert tuning.known(self.SHAPE) == "cublas"
-
-    def test_nothing_is_timed_or_remembered_during_capture(self, monkeypatch):
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        assert tuning.choose(self.SHAPE, self.CANDIDATES) == tuning.DEFAULT
-        assert self.known_to_a_new_process() is None
 
 
 @pytest.mark.gpu

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from surgery.progress import logged
+
 
 @contextmanager
 def progress_bar(label: str, total: int, shown: bool) -> Iterator[Callable[[int], object]]:
@@ -14,5 +16,5 @@ def progress_bar(label: str, total: int, shown: bool) -> Iterator[Callable[[int]
     from tqdm import tqdm
 
     interval = 0.2 if sys.stderr.isatty() else 5  # a log needs few lines
-    with tqdm(desc=label, total=total, unit="B", unit_scale=True, mininterval=interval, leave=False) as bar:
+    with logged(label), tqdm(desc=label, total=total, unit="B", unit_scale=True, mininterval=interval, leave=False) as bar:
         yield bar.update

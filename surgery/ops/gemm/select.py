@@ -1,13 +1,14 @@
 """Picks the tiling of a layer's kernel for one size of input, and with `gemm="auto"` times its rivals."""
 
 import functools
+import threading
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from surgery import formats
-from surgery.cuda import driver, recording
+from surgery import formats, progress
+from surgery.cuda import driver, recording, rehearsal
 from surgery.cuda.launch import Launched
 from surgery.ops import expand
 from surgery.ops.gemm import agreement, cublas, hopper, triton, tuning
@@ -18,6 +19,9 @@ from surgery.ops.gemm.problem import Call, check_weight, checked, route_of
 _PLAUSIBLE = 1.2
 # Nor does it time this few rows, where launches cost more than the choice. So prompts of any length are free.
 _UNTIMED_ROWS = 512
+
+_TUNING = threading.Lock()
+_expected: set[tuple] = set()
 
 
 class _Request(NamedTuple):
@@ -50,7 +54,8 @@ class _Choice(NamedTuple):
 def run(call: Call, room: Tensor | None, kernel: str, timed: bool) -> list[Launched] | None:
     """`room` takes the weight's expansion."""
     weight = call.weight
-    check_weight(weight)
+    if not rehearsal.current.launching:
+        check_weight(weight)
     call = checked(call)
     request, expansion = _request(call), []
     if not request.rows:
@@ -64,22 +69,57 @@ def run(call: Call, room: Tensor | None, kernel: str, timed: bool) -> list[Launc
 
 def _multiply(call: Call, request: _Request, kernel: str, timed: bool) -> Launched | None:
     methods, contenders, shape = _choice(request, kernel, timed)
+    _expect_other_sizes(call, request, kernel, timed)
+    if rehearsal.current.launching:
+        _rehearse(call, [methods[name] for name in (contenders if shape else [tuning.DEFAULT])])
+        return None
     name = tuning.DEFAULT if shape is None else tuning.known(shape)
     if name in methods or shape is None:
         return methods[name or tuning.DEFAULT].run(call)
     with torch.cuda.device(request.device):
-        rivals = {each: methods[each] for each in contenders}
-        if not torch.cuda.is_current_stream_capturing():
-            recording.abandon()
-            agreement.require(call, *rivals.values())
-        name = tuning.choose(shape, {each: functools.partial(rivals[each].run, call) for each in rivals})
+        name = tuning.DEFAULT if torch.cuda.is_current_stream_capturing() else _tune(call, shape, methods, contenders)
     methods[name].run(call)
     return None  # a choice made during a capture is not final
 
 
+def _tune(call: Call, shape: tuning.Shape, methods: dict[str, Method], contenders: tuple[str, ...]) -> str:
+    """One thread at a time, and only the first for each shape: all must come to the same choice."""
+    recording.abandon()
+    with _TUNING, progress.task("Timing GEMMs"):
+        if (name := tuning.known(shape)) is not None and name in methods:
+            return name
+        agreement.require(call, *(methods[each] for each in contenders))
+        return tuning.choose(shape, {each: functools.partial(methods[each].run, call) for each in contenders})
+
+
+def _expect_other_sizes(call: Call, request: _Request, kernel: str, timed: bool) -> None:
+    """Has every kernel compiled in the background that this call could need with other numbers of rows."""
+    gates = call.epilogue.residual and call.epilogue.residual.modulation
+    gating = gates and (gates.values.dtype, gates.values.ndim)
+    kind = request._replace(rows=0), len(call.x.data) > 1, gating, kernel, timed
+    if kind not in _expected:
+        _expected.add(kind)
+        rehearsal.later(request.device, functools.partial(_rehearse_all, request, kernel, timed), call)
+
+
+def _rehearse_all(request: _Request, kernel: str, timed: bool, call: Call) -> None:
+    methods = _choice(request, kernel, timed).methods
+    default = methods[tuning.DEFAULT]
+    if isinstance(default.tiling, hopper.Tiling):
+        tilings = [default.tiling._replace(tokens=tokens) for tokens in reversed(range(64, 257, 16))]
+        _rehearse(call, [default._replace(tiling=tiling) for tiling in tilings])
+    if timed or not isinstance(default.tiling, hopper.Tiling):
+        _rehearse(call, list(methods.values()))
+
+
+def _rehearse(call: Call, methods: list[Method]) -> None:
+    for method in methods:
+        rehearsal.launch(method.run, call)
+
+
 def _request(call: Call) -> _Request:
     x, weight, low_rank, epilogue, out, dtype, _ = call
-    device, (rank, parts) = weight.codes.get_device(), (low_rank.rank, low_rank.parts) if low_rank else (0, 1)
+    device, (rank, parts) = rehearsal.gpu_for(weight.codes.get_device()), (low_rank.rank, low_rank.parts) if low_rank else (0, 1)
     sizes = x.data.shape[:2].numel(), weight.codes.shape[0], weight.depth, weight.segments
     vectors = x.token_scales is not None or weight.has_row_scales
     steps = epilogue.activation, epilogue.residual is not None, rank, parts

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 
 from surgery import resources, torch_private
-from surgery.cuda import disk_cache, recording
+from surgery.cuda import disk_cache
+from surgery.progress import log
 
 DEFAULT = "default"  # the name of the fixed rule's method, whose tiling follows the exact number of rows
 ROUNDS = 5
@@ -46,21 +47,19 @@ def choices() -> dict[Shape, str]:
 
 def known(shape: Shape) -> str | None:
     if shape not in _choices and (stored := disk_cache.read("gemm", (_software(), shape))) is not None:
-        _choices[shape] = stored.decode()
+        _choices.setdefault(shape, stored.decode())
     return _choices.get(shape)
 
 
 def choose(shape: Shape, candidates: Mapping[str, Callable[[], object]]) -> str:
-    """The fastest candidate's name. While a graph is being captured, nothing is timed or remembered."""
-    if torch.cuda.is_current_stream_capturing():
-        return DEFAULT
-    recording.abandon()
+    """The fastest candidate's name."""
     times = measure(candidates)
     times[DEFAULT] *= MARGIN
     if "cublas" in times:
         times["cublas"] += LIBRARY_EXTRA_MS
     name = _choices[shape] = min(times, key=times.__getitem__)
     disk_cache.write("gemm", (_software(), shape), name.encode())
+    log.debug("Chose %r for %s", name, shape)
     return name
 
 
