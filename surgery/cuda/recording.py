@@ -26,8 +26,8 @@ from surgery.cuda import driver, rehearsal
 from surgery.torch_private import TorchDispatchMode, tree_leaves
 
 _ALIGNMENT = 512
-# For all who enter a dispatch mode. Those belong to a thread, but each saves and restores flags that torch keeps
-# for the whole process. Two that overlap can leave them set, and `torch.compile` then compiles nothing.
+# For all who enter a dispatch mode. Those belong to a thread, but each saves and restores flags of the whole
+# process. Two that overlap can leave those set, and `torch.compile` then compiles nothing.
 ONE_AT_A_TIME = threading.RLock()
 _ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like}
 # These hand values to Python without passing the dispatcher.

@@ -55,13 +55,13 @@ def launch(function: Callable[..., object], *arguments: Any) -> None:
     """Inside `run`: calls launch code, with a meta tensor in place of each tensor."""
     if current.gpu is not None:
         with _setting(launching=True):
-            function(*tree_map_only(_Layout, _Layout.tensor, _layouts(arguments)))
+            function(*tree_map_only((Tensor, _Layout), _on_meta, arguments))
 
 
 def later(gpu: int, function: Callable[..., object], *arguments: Any) -> None:
-    """Rehearses launch code in the background, for spare kernels. It keeps no tensor, and runs no operator."""
-    job = functools.partial(run, gpu, launch, function, *_layouts(arguments), spare=True)
-    background.submit(job, spare=False)
+    """Rehearses launch code in the background, for spare kernels. It keeps none of the tensors."""
+    layouts = tree_map_only(Tensor, _Layout.of, arguments)
+    background.submit(functools.partial(run, gpu, launch, function, *layouts, spare=True), spare=False)
 
 
 def self_test(test: Callable[..., None]) -> Callable[..., None]:
@@ -105,9 +105,11 @@ class _Layout:
     strides: tuple[int, ...]
     dtype: torch.dtype
 
-    def tensor(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+    @staticmethod
+    def of(x: Tensor) -> "_Layout":
+        return _Layout(tuple(x.shape), x.stride(), x.dtype)
 
 
-def _layouts(arguments: tuple) -> tuple:
-    return tree_map_only(Tensor, lambda x: _Layout(tuple(x.shape), x.stride(), x.dtype), arguments)
+def _on_meta(x: Tensor | _Layout) -> Tensor:
+    layout = _Layout.of(x) if isinstance(x, Tensor) else x
+    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="meta")

@@ -154,7 +154,9 @@ def binary_of(kernel: Compiled) -> Binary:
 
 class TritonFunction(Function):
     def __new__(cls, kernel: Compiled, device: int) -> Any:
-        return _TritonUnderstudy() if kernel is _UNBUILT and device == rehearsal.META else super().__new__(cls)
+        return (
+            _TritonUnderstudy() if kernel is _UNBUILT and device == rehearsal.META else super().__new__(cls)
+        )
 
     def __init__(self, kernel: Compiled, device: int) -> None:
         super().__init__(binary_of(kernel), device)

@@ -65,7 +65,7 @@ class _Entries:
 
 
 class _Places:
-    """Where some tensors lie. It is replaced whole, so no thread sees it half made, and no error leaves it so."""
+    """Where some tensors lie. It is replaced whole, so neither a thread nor an error finds it half made."""
 
     def __init__(self, tensors: _Entries, sources: _Entries, on_freed: Callable[[], None] | None) -> None:
         self._tensors, self._sources, values = tensors, sources, tensors.read()

@@ -52,7 +52,7 @@ class Op:
     def _without_values(self, *flat: Any) -> None:
         """For the fake tensors of `torch.compile`, and the meta tensors of a rehearsal."""
         if rehearsal.current.gpu is not None:
-            rehearsal.launch(self._launch, *self._signature.rebuild(flat))
+            rehearsal.launch(lambda *flat: self._launch(*self._signature.rebuild(flat)), *flat)
 
     def on(self, x: Tensor) -> Callable[..., None]:
         """The function to call for arguments that are on `x`'s device."""

@@ -1,4 +1,4 @@
-"""Starts compiling a model's kernels before its weights are there, by rehearsing a step on the meta device."""
+"""Starts compiling a model's kernels before its weights are there, by rehearsing a step on meta tensors."""
 
 import copy
 import itertools
@@ -18,9 +18,9 @@ from surgery.runtime.configure import apply_options
 from surgery.runtime.linear import PackedLinear
 from surgery.runtime.loaded import loaded, model_dtype
 
-# The sides of square grids of tokens. The first is the likeliest. The others lie beyond each size at which
-# attention changes its kernel. A GEMM sees to its other sizes by itself.
-_SIDES = (64, 8, 48, 192)
+# The sides of square grids of tokens: a likely one, and one past the sizes at which attention changes its
+# kernels. A GEMM sees to its other sizes by itself.
+_SIDES = (64, 192)
 
 
 def compile_ahead(model: Any, device: torch.device) -> None:
@@ -32,17 +32,20 @@ def compile_ahead(model: Any, device: torch.device) -> None:
 
 def _rehearse(model: Any, gpu: int) -> None:
     twin, options = _cut_down(model), loaded(model).options.changed(cuda_graph=False, weights="packed")
-    _place(twin, options, gpu)
     if (name := loaded(model).plan.family) is None:
+        _place(twin, options, gpu)
         _rehearse_layers(twin, options, gpu)
         return
-    family = families.family(name)
-    for side in _SIDES:
-        rehearsal.run(gpu, _step, twin, family, side, spare=side != _SIDES[0])
-    if options.attention != "bf16":  # short prompts keep 16-bit attention, and long ones do not
-        for tokens in (0, 2**62):
-            _place(twin, options.changed(attention_min_tokens=tokens), gpu)
-            rehearsal.run(gpu, _step, twin, family, _SIDES[0], spare=True)
+    for index, (variant, side) in enumerate(itertools.product(_variants(options), _SIDES)):
+        _place(twin, variant, gpu)
+        rehearsal.run(gpu, _step, twin, families.family(name), side, spare=index > 0)
+
+
+def _variants(options: Options) -> list[Options]:
+    """With 8-bit attention, the kernels also depend on which side of its threshold a length falls."""
+    if options.attention == "bf16":
+        return [options]
+    return [options, *(options.changed(attention_min_tokens=tokens) for tokens in (0, 2**62))]
 
 
 @torch.no_grad()

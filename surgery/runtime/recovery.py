@@ -1,8 +1,8 @@
 """Tidies a pipeline up after a call that fails, as diffusers does only after one that succeeds.
 
-A step cache would otherwise carry the failed request's tensors into the next, and model offloading would leave
-a component on the GPU. diffusers offers no hook for that, so the `__call__` of a pipeline's class is wrapped
-when one of them is given a model of ours. A pipeline without one is not affected.
+A step cache would otherwise carry the failed request's tensors into the next, and model offloading would
+leave a component on the GPU. diffusers offers no hook for that, so the `__call__` of a pipeline's class is
+wrapped when one of them is given a model of ours. A pipeline without one is not affected.
 """
 
 import functools

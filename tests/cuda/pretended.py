@@ -50,7 +50,7 @@ class Pretended:
 
 
 def forget_kernels():
-    """What a rehearsal has left under the meta device's index, and the kernels that the stand-in has loaded."""
+    """Drops what rehearsals have left under the meta device's index, and what the stand-in has loaded."""
     for module in [module for name, module in sys.modules.items() if name.startswith("surgery.ops")]:
         for value in vars(module).values():
             if isinstance(value, registry.Op):

@@ -16,5 +16,8 @@ def progress_bar(label: str, total: int, shown: bool) -> Iterator[Callable[[int]
     from tqdm import tqdm
 
     interval = 0.2 if sys.stderr.isatty() else 5  # a log needs few lines
-    with logged(label), tqdm(desc=label, total=total, unit="B", unit_scale=True, mininterval=interval, leave=False) as bar:
+    with (
+        logged(label),
+        tqdm(desc=label, total=total, unit="B", unit_scale=True, mininterval=interval, leave=False) as bar,
+    ):
         yield bar.update

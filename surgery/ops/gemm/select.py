@@ -77,7 +77,11 @@ def _multiply(call: Call, request: _Request, kernel: str, timed: bool) -> Launch
     if name in methods or shape is None:
         return methods[name or tuning.DEFAULT].run(call)
     with torch.cuda.device(request.device):
-        name = tuning.DEFAULT if torch.cuda.is_current_stream_capturing() else _tune(call, shape, methods, contenders)
+        name = (
+            tuning.DEFAULT
+            if torch.cuda.is_current_stream_capturing()
+            else _tune(call, shape, methods, contenders)
+        )
     methods[name].run(call)
     return None  # a choice made during a capture is not final
 
@@ -114,12 +118,15 @@ def _rehearse_all(request: _Request, kernel: str, timed: bool, call: Call) -> No
 
 def _rehearse(call: Call, methods: list[Method]) -> None:
     for method in methods:
-        rehearsal.launch(method.run, call)
+        method.run(call)
 
 
 def _request(call: Call) -> _Request:
     x, weight, low_rank, epilogue, out, dtype, _ = call
-    device, (rank, parts) = rehearsal.gpu_for(weight.codes.get_device()), (low_rank.rank, low_rank.parts) if low_rank else (0, 1)
+    device, (rank, parts) = (
+        rehearsal.gpu_for(weight.codes.get_device()),
+        (low_rank.rank, low_rank.parts) if low_rank else (0, 1),
+    )
     sizes = x.data.shape[:2].numel(), weight.codes.shape[0], weight.depth, weight.segments
     vectors = x.token_scales is not None or weight.has_row_scales
     steps = epilogue.activation, epilogue.residual is not None, rank, parts
