@@ -1,4 +1,4 @@
-"""The fused decoders. Each design is a function of the stock decoder's modules, and a line of it is a kernel."""
+"""The fused decoders. Each design is a function of the stock decoder's modules."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

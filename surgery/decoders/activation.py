@@ -10,7 +10,7 @@ from surgery.ops.pixels.records import GroupNorm, Sum, Transform
 
 
 class Activation:
-    """A reader that is told to `keep` the sum also stores it, in place if it can, and lets go of the terms."""
+    """A reader that is told to `keep` the sum also stores it, in place if it can, and drops the terms."""
 
     def __init__(self, values: Tensor, bias: Tensor | None = None, folded: bool = False) -> None:
         self.terms = Sum(values, bias, folded=folded)

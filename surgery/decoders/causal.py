@@ -31,7 +31,9 @@ def decoder(
         start = None if shortcut is None else x
         for resnet in block.resnets:
             x = residual_block(resnet, run, histories, x)
-        for upsampler in filter(None, getattr(block, "upsamplers", None) or [getattr(block, "upsampler", None)]):
+        for upsampler in filter(
+            None, getattr(block, "upsamplers", None) or [getattr(block, "upsampler", None)]
+        ):
             if upsampler.mode == "upsample3d" and not first:
                 x = double_frames(upsampler.time_conv, run, histories, x)
             x = run.upsample(x.values(), upsampler.resample[1])
@@ -43,8 +45,10 @@ def decoder(
 
 
 def residual_block(m: Any, run: Run, histories: Histories, x: Activation) -> Activation:
-    h = run.convolve(_input(run, histories, x, m.conv1, m.norm1, keep=True), m.conv1)
-    h = run.convolve(_input(run, histories, h, m.conv2, m.norm2), m.conv2)
+    h: Any = _input(run, histories, x, m.conv1, m.norm1, keep=True)
+    h = run.convolve(h, m.conv1)
+    h = _input(run, histories, h, m.conv2, m.norm2)
+    h = run.convolve(h, m.conv2)
     same = isinstance(m.conv_shortcut, nn.Identity)
     return h.plus(x.values() if same else run.linear(x.values(), m.conv_shortcut))
 

@@ -28,8 +28,10 @@ def decoder(m: Any, run: Run, z: Tensor) -> Tensor:
 
 
 def residual_block(m: Any, run: Run, x: Activation) -> Activation:
-    h = run.convolve(_normalized(x, m.norm1, keep=True), m.conv1)
-    h = run.convolve(_normalized(h, m.norm2), m.conv2)
+    h: Any = _normalized(x, m.norm1, keep=True)
+    h = run.convolve(h, m.conv1)
+    h = _normalized(h, m.norm2)
+    h = run.convolve(h, m.conv2)
     return h.plus(x.values() if m.conv_shortcut is None else run.linear(x.values(), m.conv_shortcut))
 
 

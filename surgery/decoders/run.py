@@ -45,7 +45,7 @@ class Run:
         return Activation(y.contiguous(), vector(conv.bias))
 
     def upsample(self, x: Tensor, conv: Any) -> Activation:
-        """Doubling each pixel and a 3x3 convolution, as four 2x2 ones before the doubling: 4/9 of the work."""
+        """Doubling the pixels and a 3x3 convolution, as four 2x2 ones without doubling: 4/9 of the work."""
         y = _each_frame(x, self._prepared(conv, x, _folded, False), [1, 1])
         return Activation(y.contiguous(), vector(conv.bias), folded=True)
 
@@ -59,7 +59,7 @@ class Run:
         return F.scaled_dot_product_attention(*heads).reshape(q.shape)
 
     def _prepared(self, conv: Any, x: Tensor, arrange: Callable[[Tensor], Tensor], padded: bool) -> Tensor:
-        """Kept for the later chunks, but only as many as fit the largest input: memory that fusing has saved."""
+        """Kept for later chunks, up to the largest input's size: that is memory which fusing has saved."""
         if (filters := self._filters.get((conv, arrange))) is None:
             filters = arrange(conv.weight).to(self.dtype, memory_format=torch.contiguous_format, copy=True)
             filters = filters.flatten(0, 2) if arrange is _folded else filters

@@ -61,6 +61,7 @@ def jobs(capability: int) -> Iterator[Callable[[], list[Build]]]:
     try:
         from surgery.ops.attention import triton as attention_triton
         from surgery.ops.gemm import triton as gemm_triton
+        from surgery.ops.pixels import triton as pixels_triton
     except ImportError as error:
         raise KernelError(f"Triton is not available; it comes with torch's CUDA builds: {error}") from error
     for variant in gemm_triton.variants(capability):
@@ -69,6 +70,8 @@ def jobs(capability: int) -> Iterator[Callable[[], list[Build]]]:
         )
     for options in attention_triton.variants(capability):
         yield functools.partial(_build_triton, attention_triton.compile_for, capability, *options)
+    for (build,) in pixels_triton.variants(capability):
+        yield functools.partial(_build_triton, pixels_triton.compile_for, capability, build)
 
 
 def _build_triton(compile_for: Callable[..., list[Any]], capability: int, *options: Any) -> list[Build]:

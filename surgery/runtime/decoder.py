@@ -109,7 +109,9 @@ def _wrap(kind: Any) -> None:
             if torch.compiler.is_compiling():
                 choice.last = "by the stock decoder, because torch.compile traced the call"
                 return stock(self, z, *args, **kwargs)
-            return _decode(self, choice, z, lambda forward: stock(stand_in(self, forward), z, *args, **kwargs))
+            return _decode(
+                self, choice, z, lambda forward: stock(stand_in(self, forward), z, *args, **kwargs)
+            )
 
         return method
 

@@ -17,7 +17,9 @@ Subject = TypeVar("Subject")
 
 
 @also_takes(*NAMES)
-def optimize(x: Subject, format: str = "fp8", *, ignore: Patterns = None, decoder: str | None = None, **options: Any) -> Subject:
+def optimize(
+    x: Subject, format: str = "fp8", *, ignore: Patterns = None, decoder: str | None = None, **options: Any
+) -> Subject:
     """Quantizes the block linears of `x` in place, without data, and puts it on our kernels. Returns `x`.
 
     Whatever is refused is refused before anything changes. `save_pretrained` afterwards writes a re-packed

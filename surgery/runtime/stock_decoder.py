@@ -17,7 +17,6 @@ from surgery.options import keywords
 from surgery.runtime.diffusers_private import accelerate_hook, diffusers_hooks
 from surgery.runtime.hooks import is_watched
 
-
 MINIATURE_LIMIT = 1e-4  # the relative error in FP32, where rounding gives 1e-6
 _NO_BEARING = frozenset([*vars(nn.Module()), "gradient_checkpointing"])
 
@@ -59,7 +58,8 @@ def difference(vae: Any) -> str | None:
 
 def _change(module: Any, stock: nn.Module, dtype: torch.dtype) -> str | None:
     if type(module) is not type(stock):
-        return "was removed" if module is None else f"was replaced by a {type(module).__name__}"
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        return "was removed" if module is None else f"was replaced by a {kind}"
     if torch_private.has_hooks(module) or has_other_forward(module):
         offloaded = not is_watched(module) and (accelerate_hook(module) or diffusers_hooks(module))
         return "is offloaded by itself" if offloaded else "has a hook or a patched forward"
@@ -108,7 +108,9 @@ def _template(kind: type, settings: str) -> dict[str, nn.Module]:
 def _disagreement(kind: type, settings: str) -> str | None:
     """Decodes with a miniature of the VAE, by the installed diffusers and by our references."""
     design, generator = DESIGNS[kind.__name__], torch.Generator().manual_seed(0)
-    cause = f"the stock decoder of this config in diffusers {diffusers.__version__} is not the one that was fused"
+    cause = (
+        f"the stock decoder of this config in diffusers {diffusers.__version__} is not the one that was fused"
+    )
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             vae = _empty(kind, design.miniature(json.loads(settings))).float().eval().to_empty(device="cpu")

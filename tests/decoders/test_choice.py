@@ -21,7 +21,7 @@ from surgery.runtime import decoder, stock_decoder
 from surgery.runtime.decoder import explain_decoder
 from tests.decoders import vaes
 from tests.decoders.vaes import decoded, last_call, latents, psnr, stock_result
-from tests.ops import interpreter
+from tests.ops import interpreter, test_pixels
 from tests.support import pipelines
 
 FUSED = "fused, in FP32"
@@ -39,7 +39,7 @@ def test_other_vaes_stay_stock(on_references):
         pass
 
     vaes.fused("flux")  # wraps the methods that `Own` inherits
-    tiny = diffusers.AutoencoderTiny(num_encoder_blocks=(1,), num_decoder_blocks=(1,))
+    tiny = diffusers.AutoencoderTiny()
     for vae in (tiny.requires_grad_(False), Own().requires_grad_(False)):
         z = torch.randn(1, 4, 2, 2)
         before = decoded(vae, z)
@@ -141,8 +141,8 @@ CHANGES = {
     "decoder has a hook": lambda vae: vae.decoder.register_forward_pre_hook(lambda m, x: (x[0] + 1,)),
     "norm1 has a hook or a patched forward": lambda vae: setattr(block(vae).norm1, "forward", torch.tanh),
     "has a patched _conv_forward": lambda vae: setattr(block(vae).conv1, "_conv_forward", lambda x, *_: x),
-    "conv_act was replaced by a Tanh": lambda vae: setattr(vae.decoder, "conv_act", nn.Tanh()),
-    "was replaced by a Linear": add_lora,
+    "conv_act was replaced by a torch.nn": lambda vae: setattr(vae.decoder, "conv_act", nn.Tanh()),
+    "was replaced by a peft": add_lora,
     "upsamplers.1 was added": lambda vae: vae.decoder.up_blocks[0].upsamplers.append(nn.Tanh()),
     "has another padding_mode": lambda vae: setattr(vae.decoder.conv_in, "padding_mode", "circular"),
     "has another output_scale_factor": lambda vae: setattr(block(vae), "output_scale_factor", 2.0),
@@ -257,9 +257,8 @@ def test_every_launch_passes_its_checks_and_a_new_size_needs_no_new_build(on_ref
     for vae in models:
         explain_decoder(vae)  # decodes with a miniature, on the references
     interpreter.skip_the_compiler(monkeypatch, Checked)
-    monkeypatch.setitem(interpreter.TYPES, "fp64", torch.float64)
+    test_pixels.skip_the_cache(monkeypatch)
     monkeypatch.setattr(kernels.driver, "capability", lambda device: 90)
-    monkeypatch.setattr(kernels, "_loaded", kernels._loaded.__wrapped__)
     monkeypatch.setattr(registry, "launches_directly", lambda x: True)
     for vae in models:
         builds.clear()

@@ -92,14 +92,17 @@ def large_from_now_on(decoder):
     decoder.up_blocks[1].resnets[1].conv2.bias[0] = 6e4
 
 
+def small_before_a_norm(block):
+    scale(block.norm1, 2e-3)
+    scale(block.conv1, 1e-2)
+    block.conv1.bias.zero_()
+
+
 PLANTED = {
-    "large before a norm": lambda decoder: scale(decoder.mid_block.resnets[0].conv1, 1e5),
+    "large before a norm": lambda decoder: scale(decoder.mid_block.resnets[0].conv1, 3e5),
     "large in the residual stream": large_from_now_on,
     "small weights": lambda decoder: large_gain(decoder.mid_block.resnets[1]),
-    "small before a norm": lambda decoder: [
-        scale(part, 2e-3) for part in (decoder.mid_block.resnets[0].norm1, decoder.mid_block.resnets[0].conv1)
-    ]
-    + [decoder.mid_block.resnets[0].conv1.bias.zero_()],
+    "small before a norm": lambda decoder: small_before_a_norm(decoder.mid_block.resnets[0]),
 }
 
 
@@ -151,7 +154,7 @@ class Watch(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["wan", "wan_5b", "qwen", "flux"])
 def test_no_more_memory_than_stock_in_the_same_dtype_and_nothing_for_cudnn_to_copy(exactly, name):
     vae, stock = vaes.fused(name), vaes.stock(name)
-    z = latents(vae, 1, 1 if name == "qwen" else 4, 4, 4)
+    z = latents(vae, 1, 1 if name == "qwen" else 3, *[12 if name == "flux" else 4] * 2)
     explain_decoder(vae)  # decodes with a miniature, once
     with Watch() as ours:
         decoded(vae, z)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from surgery.ops import registry
-from surgery.ops.pixels import triton
 from tests.ops import interpreter, test_pixels
 from tests.ops.compare import moved
 
@@ -12,8 +11,7 @@ from tests.ops.compare import moved
 @pytest.fixture
 def on_kernels(monkeypatch):
     interpreter.install(monkeypatch, 90)
-    monkeypatch.setitem(interpreter.TYPES, "fp64", torch.float64)
-    monkeypatch.setattr(triton, "_loaded", triton._loaded.__wrapped__)
+    test_pixels.skip_the_cache(monkeypatch)
 
     def call(function, *arguments):
         with monkeypatch.context() as patches:

@@ -5,7 +5,7 @@ compute-sanitizer --tool memcheck --report-api-errors no python -m tests.ops.san
 
 Likewise racecheck, and synccheck with `--num-cuda-barriers 1024`. The API errors left out are
 cuda-bindings asking the driver for functions that it may not have. Arguments name the parts to run:
-producers, weights, attentions and products.
+producers, weights, attentions, products and decoders.
 """
 
 import itertools
@@ -34,6 +34,7 @@ from tests.ops.gemm_cases import (
     recorded_pair,
 )
 from tests.ops.test_attention import problem_of
+from tests.ops.test_pixels import decoders
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -113,7 +114,7 @@ def products(device):
     replay()
 
 
-WORKLOADS = {launches.__name__: launches for launches in (producers, weights, attentions, products)}
+WORKLOADS = {launches.__name__: launches for launches in (producers, weights, attentions, products, decoders)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or WORKLOADS:

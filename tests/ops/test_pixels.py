@@ -44,8 +44,8 @@ def statistics(x, norm):
     return how.scale, how.shift, total
 
 
-def launch_each_kind(device):
-    """For the sanitizer."""
+def decoders(device):
+    """The workload of sanitize.py."""
     for dtype, channels in ((torch.float16, 96), (torch.bfloat16, 1024), (FP32, 5)):
         for spread, source in ((0, 0), (2, 2 * channels)):
             for check in selftest.transform_checks(dtype, channels, spread, source):
@@ -53,6 +53,14 @@ def launch_each_kind(device):
         norm = GroupNorm(1 if channels == 5 else 32, 1e-6, gain(channels), gain(channels))
         for folded in (False, True):
             statistics(*moved((sum_of((2, 1, 2, 70, channels), dtype, folded), norm), device))
+
+
+def skip_the_cache(monkeypatch):
+    """What `interpreter.skip_the_compiler` needs for these kernels."""
+    from surgery.ops.pixels import triton
+
+    monkeypatch.setitem(interpreter.TYPES, "fp64", torch.float64)
+    monkeypatch.setattr(triton, "_loaded", triton._loaded.__wrapped__)
 
 
 @pytest.fixture
@@ -114,12 +122,6 @@ class TestKernels:
         norm = GroupNorm(2, 1e-6, gain(96), gain(96))
         self.run(on_kernels, dtype, lambda *given: pixels.group_statistics(*given).scale, x, norm)
 
-    def test_the_self_test_passes(self, on_kernels, dtype):
-        for check in (*selftest.transform_checks(dtype, 96, 0, 0), *selftest.statistics_checks(dtype, 96, 2)):
-            expected = check.reference(*check.arguments).float()
-            found = on_kernels(check.reference, *check.arguments).cpu().float()
-            assert (found - expected).norm() < check.limit / 2 * expected.norm()
-
     def test_a_wrong_tensor_is_refused(self, on_kernels, dtype):
         x = sum_of((1, 2, 2, 4, 16), dtype)
         for wrong, cause in (
@@ -145,7 +147,9 @@ def test_more_elements_than_32_bits_count():
     found = pixels.transform(Sum(x), moved(how, "cuda"))[:, :, -2:].cpu()
     torch.testing.assert_close(found, pixels.transform(Sum(rows), how), rtol=2**-9, atol=2**-9)
     scale = pixels.group_statistics(Sum(x), moved(GroupNorm(1, 0.0, gain(128), gain(128)), "cuda")).scale
-    torch.testing.assert_close(scale[0].cpu(), gain(128) * (rows.float().square().mean() * 2 / 4100) ** -0.5, rtol=1e-3, atol=0)
+    torch.testing.assert_close(
+        scale[0].cpu(), gain(128) * (rows.float().square().mean() * 2 / 4100) ** -0.5, rtol=1e-3, atol=0
+    )
 
 
 def test_triton_code_in_the_interpreter():

@@ -6,7 +6,7 @@ from surgery.cuda.nvrtc import Kernel
 from surgery.ops import registry, targets
 from surgery.ops.expand import Expansion
 from tests.cuda.stand_in import stand_in
-from tests.ops import interpreter, sanitize
+from tests.ops import interpreter, sanitize, test_pixels
 from tests.ops.gemm_cases import recorded_pair
 
 pytest.importorskip("triton")
@@ -48,6 +48,7 @@ def test_it_launches_every_kernel_with_every_switch(stand_in, monkeypatch):
             triton_launches.add((self.kernel.__name__, self.constants.get("LENGTHS")))
 
     interpreter.skip_the_compiler(monkeypatch, Checked)
+    test_pixels.skip_the_cache(monkeypatch)
     monkeypatch.setattr(Kernel, "on", lambda kernel, device: (loaded.append(kernel), load(kernel, device))[1])
     for workload in sanitize.WORKLOADS.values():
         workload("cpu")
@@ -56,7 +57,8 @@ def test_it_launches_every_kernel_with_every_switch(stand_in, monkeypatch):
     assert {launch.name for launch in stand_in.launches} == entries | {"attention_statistics"}
     assert not switches(targets.cuda_kernels()) - switches(loaded)
     attention = {(name, lengths) for name in ("statistics", "prepare", "attend") for lengths in (False, True)}
-    assert triton_launches == attention | {("gemm", None)}
+    others = ("gemm", "transform_pixels", "pixel_moments", "group_affine")
+    assert triton_launches == attention | {(name, None) for name in others}
 
 
 def test_in_its_replay_a_product_is_handed_the_next_weights_expansion(stand_in):

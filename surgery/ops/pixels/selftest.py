@@ -15,7 +15,9 @@ ROW = 10_000  # elements: a few tiles, and a ragged last one
 
 
 @functools.cache
-def transform_kernel(device: torch.device, dtype: torch.dtype, channels: int, spread: int, source: int) -> None:
+def transform_kernel(
+    device: torch.device, dtype: torch.dtype, channels: int, spread: int, source: int
+) -> None:
     _verify(transform_checks(dtype, channels, spread, source), device)
 
 
@@ -35,7 +37,9 @@ def transform_checks(dtype: torch.dtype, channels: int, spread: int, source: int
     normal, half, name = _noise(), ROW // (2 * channels) + 1, f"the decoder's kernel for {channels} channels"
     shape = (2, 3, 2, 2 * half, channels)
     residual = normal(2, -(-3 // spread), 1, half, source) if spread else normal(*shape)
-    x = Sum(normal(2, 3, 2, half + 1, 4 * channels).to(dtype), normal(channels), residual.to(dtype), True, spread)
+    x = Sum(
+        normal(2, 3, 2, half + 1, 4 * channels).to(dtype), normal(channels), residual.to(dtype), True, spread
+    )
     past, how = normal(2, 1, *shape[2:]).to(dtype), Transform(True, normal(channels), silu=True)
     yield Check(f"{name}, with a history", REMEDY, DENSE_LIMIT, _transformed_after, (past, x, how))
     if not spread:
@@ -49,7 +53,9 @@ def statistics_checks(dtype: torch.dtype, channels: int, groups: int) -> Iterato
     values, residual = normal(2, 2, 1, 2, width, channels) + torch.linspace(0, 4, width).view(-1, 1)
     x = Sum(values.to(dtype, copy=True), normal(channels), residual.to(dtype, copy=True))
     norm = GroupNorm(groups, 1e-6, normal(channels), normal(channels))
-    yield Check(f"the decoder's statistics for {channels} channels", REMEDY, DENSE_LIMIT, _statistics, (x, norm))
+    yield Check(
+        f"the decoder's statistics for {channels} channels", REMEDY, DENSE_LIMIT, _statistics, (x, norm)
+    )
 
 
 def _noise() -> Callable[..., Tensor]:

@@ -1,4 +1,4 @@
-"""Launches the decoders' kernels (`triton_kernels`). A build serves one dtype and channel count, at any size."""
+"""Launches the decoders' kernels. A build serves one dtype and channel count, at any size."""
 
 import functools
 from collections.abc import Iterator
@@ -72,7 +72,11 @@ def transform(
     past, kept = history or (None, None)
     lead, past_frames = (HISTORY if history else 0), (0 if past is None else min(past.shape[1], HISTORY))
     fields = _fields_of(x, total)
-    for name, tensor, count in (("out", out, lead + frames), ("past", past, past_frames), ("kept", kept, lead)):
+    for name, tensor, count in (
+        ("out", out, lead + frames),
+        ("past", past, past_frames),
+        ("kept", kept, lead),
+    ):
         fields[name] = _address(like, name, tensor, (batch, count, height, width, channels), like.dtype)
     for name, vector in (("scale", how.scale), ("shift", how.shift)):
         each = vector is not None and vector.ndim == 2
@@ -98,8 +102,8 @@ def group_statistics(x: Sum, norm: GroupNorm, total: Tensor | None, scale: Tenso
     like, (batch, frames, height, width, channels) = x.values, x.shape
     if frames != 1 or x.spread or channels % norm.groups:
         raise KernelError(
-            f"Statistics need single frames in whole groups, and no spread residual. These are {list(x.shape)}, "
-            f"in {norm.groups} groups"
+            f"Statistics need single frames in whole groups, and no spread residual. "
+            f"These are {list(x.shape)}, in {norm.groups} groups"
         )
     fields = _fields_of(x, total)
     vectors = {
@@ -148,7 +152,9 @@ def _fields_of(x: Sum, total: Tensor | None) -> dict[str, Any]:
     }
 
 
-def _address(like: Tensor, name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+def _address(
+    like: Tensor, name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
+) -> int:
     if tensor is not None:
         require(like, name, tensor, shape, dtype)
         if not tensor.is_contiguous() or tensor.data_ptr() % 16:

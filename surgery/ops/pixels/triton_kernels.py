@@ -2,15 +2,15 @@
 """The kernels between a decoder's convolutions. `pixels.triton` compiles and launches them.
 
 A block works within one row of one frame, so only the row's address needs 64 bits. A tile is PIXELS x LANES,
-where LANES is the power of two that holds the C channels. It gives each thread 16 bytes, and TILES of them are
-loaded before the first is used. Memory sets the speed, which leaves time for idle lanes, and for choosing at
-run time what would otherwise be many builds. A tensor that a call does without is a null pointer.
+where LANES is the power of two that holds the C channels. It gives each thread 16 bytes, and TILES of them
+are loaded before the first is used. Memory sets the speed, which leaves time for idle lanes, and for choosing
+at run time what would otherwise be many builds. A tensor that a call does without is a null pointer.
 
 `transform_pixels` adds its tiles up, normalizes, scales and shifts them, and applies SiLU. Before a causal
 convolution, the grid has HISTORY more frames, whose blocks copy the past, and the last two frames are stored
 twice.
-`pixel_moments` adds up ROUNDS times as many, and sums each channel's values and their squares. It does so about the
-first pixel, in FP32, and moves the origin back in FP64: a large mean then costs the variance no precision.
+`pixel_moments` adds up ROUNDS times as many, and sums each channel's values and their squares. It does so
+about its first pixel, in FP32, and moves the origin back in FP64, so a large mean costs the variance nothing.
 `group_affine` gathers those sums for one group, and writes its channels' scales and shifts.
 
 SPREAD, SOURCE: `Sum.spread`, and the number of that residual's channels.
@@ -64,7 +64,7 @@ def _added(
     values, residual, sample, frame, y, x, frames, height, width, folded, source_frames,
     C: tl.constexpr, LANES: tl.constexpr, SPREAD: tl.constexpr, SOURCE: tl.constexpr,
 ):  # fmt: skip
-    """The pixels `x` of a `Sum` without its bias, in FP32, with zeros in the idle lanes. `folded` is 0 or 1."""
+    """The pixels `x` of a `Sum` without its bias, in FP32. Idle lanes hold zeros. `folded` is 0 or 1."""
     plane, stored = sample * frames + frame, ((width >> folded) + folded) << 2 * folded
     values += _row(plane, (y + folded) >> folded, (height >> folded) + folded, stored * C)
     place = ((x + folded) >> folded << 2 * folded) + 2 * (y & folded) + (x & folded)
@@ -152,7 +152,9 @@ def pixel_moments(
     stop, keeps_total = tl.minimum(start + ROUNDS * TILES * PIXELS, width), _given(total)
     total += _row(sample, y, height, width * C)
     biases, first = _for_each_pixel(bias, 0.0, C, LANES, PIXELS), start + tl.zeros((PIXELS, 1), tl.int32)
-    origins = _added(values, residual, sample, 0, y, first, 1, height, width, folded, 0, C, LANES, 0, 0) + biases
+    origins = (
+        _added(values, residual, sample, 0, y, first, 1, height, width, folded, 0, C, LANES, 0, 0) + biases
+    )
     tl.debug_barrier()  # `total` may be `values`
 
     sums, squares = tl.zeros((PIXELS, LANES), tl.float32), tl.zeros((PIXELS, LANES), tl.float32)
@@ -160,7 +162,9 @@ def pixel_moments(
         x, tiles = left + tl.arange(0, PIXELS)[:, None], ()
         for i in tl.static_range(TILES):
             at = x + i * PIXELS
-            tiles += (_added(values, residual, sample, 0, y, at, 1, height, width, folded, 0, C, LANES, 0, 0),)
+            tiles += (
+                _added(values, residual, sample, 0, y, at, 1, height, width, folded, 0, C, LANES, 0, 0),
+            )
         for i in tl.static_range(TILES):
             h = tiles[i] + biases
             _store(total, x + i * PIXELS, width, keeps_total, h, C, LANES)
@@ -185,7 +189,10 @@ def group_affine(moments, weight, bias, scale, shift, parts, size, height, width
     sums, squares = tl.zeros((GATHERED,), tl.float64), tl.zeros((GATHERED,), tl.float64)
     for start in range(0, parts * size, GATHERED):
         index = start + tl.arange(0, GATHERED)
-        place, inside = moments + (index // size).to(tl.int64) * 2 * channels + index % size, index < parts * size
+        place, inside = (
+            moments + (index // size).to(tl.int64) * 2 * channels + index % size,
+            index < parts * size,
+        )
         sums += tl.load(place, inside, 0.0)
         squares += tl.load(place + channels, inside, 0.0)
 
