@@ -6,7 +6,7 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from surgery.cuda import driver
+from surgery.cuda import driver, rehearsal
 from surgery.cuda.launch import Launched
 from surgery.cuda.recording import call_on_replay
 from surgery.errors import KernelError, OptionError
@@ -78,7 +78,7 @@ def _launch(problem: Problem, out: Destination) -> Launched | None:
     layout = _sparse_layout(problem)
     try:
         kernel = backend(
-            problem.kind, q.device, problem.head_dim, problem.key_lengths is not None, layout is not None
+            problem.kind, rehearsal.device_of(q), problem.head_dim, problem.key_lengths is not None, layout is not None
         )
     except OptionError as error:
         raise KernelError(f"No kernel runs this attention: {error}") from error

@@ -88,14 +88,9 @@ def run(problem: Problem, out: Destination, converted: inputs.Converted | None =
         values = {"v": v.data_ptr(), **scale_fields}
     batch, queries, width = q.shape
     heads, cluster = width // TILE, 2 if queries >= _PAIR_FROM_QUERIES else 1
-    kernel = _kernel(
-        problem.kind,
-        store.form_of(out, problem.v.dtype),
-        cluster,
-        problem.key_lengths is not None,
-        problem.sharing,
-    )
-    function = kernel.on(q.get_device())
+    form, has_lengths = store.form_of(out, problem.v.dtype), problem.key_lengths is not None
+    function = _kernel(problem.kind, form, cluster, has_lengths, problem.sharing).on(q.get_device())
+    _kernel(problem.kind, form, 3 - cluster, has_lengths, problem.sharing).expect(q.get_device())
     clusters = min(batch * heads * -(-queries // (TILE * cluster)), function.resident_blocks // cluster)
     return function(
         (clusters * cluster, 1, 1),

@@ -1,6 +1,5 @@
 """The self-tests of sparse attention and of shared heads. Each raises `KernelError`."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda import rehearsal
 from surgery.ops import selftest
 from surgery.ops.attention import backend, order_reference, sparse_reference
 from surgery.ops.attention.problem import Problem, Sparsity
@@ -22,7 +22,7 @@ RANGES = (7.0, 8.0, 9.0)  # of Q, K and V
 _REMEDY = "Leave attention_density unset"
 
 
-@functools.cache
+@rehearsal.self_test
 def sparse_kernels(
     device: torch.device,
     dtype: torch.dtype,
@@ -35,7 +35,7 @@ def sparse_kernels(
     _verify(sparse_checks(kernel, dtype, kind, head_dim, lengths, sharing), device)
 
 
-@functools.cache
+@rehearsal.self_test
 def shared_heads(
     device: torch.device, dtype: torch.dtype, kind: str, head_dim: int, lengths: bool, sharing: int
 ) -> None:
