@@ -136,7 +136,10 @@ def products(device):
     replay()
 
 
-WORKLOADS = {launches.__name__: launches for launches in (producers, weights, attentions, sparse_attentions, products, decoders)}
+WORKLOADS = {
+    launches.__name__: launches
+    for launches in (producers, weights, attentions, sparse_attentions, products, decoders)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or WORKLOADS:

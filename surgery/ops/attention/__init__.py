@@ -78,7 +78,11 @@ def _launch(problem: Problem, out: Destination) -> Launched | None:
     layout = _sparse_layout(problem)
     try:
         kernel = backend(
-            problem.kind, rehearsal.device_of(q), problem.head_dim, problem.key_lengths is not None, layout is not None
+            problem.kind,
+            rehearsal.device_of(q),
+            problem.head_dim,
+            problem.key_lengths is not None,
+            layout is not None,
         )
     except OptionError as error:
         raise KernelError(f"No kernel runs this attention: {error}") from error

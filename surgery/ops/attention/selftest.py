@@ -145,9 +145,7 @@ def sparse_checks(
         return coherence(problem, layout, order_reference.order(problem, layout))
 
     clusters = case(*clustered(1, ORDERED_TOKENS, sharing, 1, head_dim, dtype))
-    yield Check(
-        "sparse attention's order", _REMEDY, ORDER_LIMIT, best_order, clusters, ordered
-    )
+    yield Check("sparse attention's order", _REMEDY, ORDER_LIMIT, best_order, clusters, ordered)
     # On noise every block counts, where on clusters a few would give nearly the whole result.
     widths, generator = [2 * head_dim * count for count in (sharing, 1, 1)], torch.Generator().manual_seed(0)
     noise = torch.randn(1, ATTENDED_TOKENS, sum(widths), generator=generator, dtype=torch.float32)
