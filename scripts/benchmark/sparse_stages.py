@@ -24,6 +24,7 @@ SIZES = {"flux_2048": (24, 512, 16384), "wan_32760": (40, 0, 32760), "wan_75600"
 TUNED_CASE = "wan_32760"
 DENSITY = 0.25
 SECONDS = 0.3
+MIN_COHERENCE = 0.4  # clusters that were found give about 0.6, and a random order 1 / 64
 # For some of `sparse_builds.BUILDS`: other warps and chunks.
 VARIANTS = {
     "moments": [(8, 128)],
@@ -37,7 +38,7 @@ VARIANTS = {
 
 
 class Case:
-    """Clustered tokens, on which the right blocks give nearly the dense result and wrong ones do not."""
+    """Clustered tokens, on which sparse attention gives nearly the dense result."""
 
     def __init__(self, settings: Settings, name: str) -> None:
         heads, text, picture = (1, 64, 2048) if settings.tiny else SIZES[name]
@@ -58,12 +59,17 @@ class Case:
         error = timing.relative_error(output[:, self.rows], self.expected)
         return checked(figures | {"relative_error": error}, (error <= MAX_ERROR, "wrong output"))
 
+    def with_order(self, record: Record, stages: Any) -> Record:
+        """Over so many keys, even a random order gives a small error."""
+        least = selftest.coherence(stages.problem, stages.layout, stages.order()).min().item()
+        return checked(record | {"coherence": least}, (least >= MIN_COHERENCE, "wrong order"))
+
 
 def sparse_stages(settings: Settings, results: Results) -> None:
-    for name in SIZES:
+    for name in [TUNED_CASE] if settings.tiny else SIZES:
         if name in settings.cases or (name not in models.CASES and TUNED_CASE in settings.cases):
             case = Case(settings, name)
-            for row, *measure in _rows(case, name == TUNED_CASE):
+            for row, *measure in _rows(case, name == TUNED_CASE and not settings.tiny):
                 results.attempt(("sparse_stages", name, row), *measure)
 
 
@@ -106,7 +112,7 @@ def _stages(case: Case, problem: Problem, backend: str, tile: int) -> Record:
     order = stages.order()
     blocks, pools = stages.gather(order)
     routes = stages.route(blocks, stages.rank(blocks, pools))
-    return case.record(
+    record = case.record(
         order_us=case.time(stages.order),
         gather_us=case.time(lambda: stages.gather(order)),
         route_us=case.time(lambda: stages.route(blocks, stages.rank(blocks, pools))),
@@ -114,6 +120,7 @@ def _stages(case: Case, problem: Problem, backend: str, tile: int) -> Record:
         us=case.time(lambda: stages.run(out), SECONDS),
         output=out.operand.values,
     )
+    return case.with_order(record, stages)
 
 
 def _kernels(case: Case, backend: str, stage: str = "", warps: int = 0, chunk: int = 0) -> Record:
@@ -131,8 +138,10 @@ def _kernels(case: Case, backend: str, stage: str = "", warps: int = 0, chunk: i
     builds = BUILDS | ({stage: BUILDS[stage]._replace(warps=warps, chunk=chunk)} if stage else {})
     out = DENSE.allocate(problem.q, problem.q.shape, problem.v.dtype)
     Noted(problem, Layout.of(problem), backend, builds).run(out)
+    output = out.operand.values.clone()  # launches out of their turn leave another order behind
     times: dict[str, float] = defaultdict(float)
     for name, launch in launches:
         if not stage or builds[name].kernel is builds[stage].kernel:
             times[f"{name}_us"] += case.time(launch)
-    return case.record(out.operand.values, us=sum(times.values()), **times)
+    record = case.record(output, us=sum(times.values()), **times)
+    return case.with_order(record, Stages(problem, Layout.of(problem), backend, builds))

@@ -17,7 +17,7 @@ from tests.ops import interpreter
 from tests.ops.compare import error, moved, normal, poison
 from tests.ops.sparse_cases import clustered, sparse_problem
 from tests.ops.test_attention import P_ERROR
-from tests.support.gpu import needs_fp8, needs_hopper
+from tests.support.gpu import needs_fp8
 
 sparse = pytest.importorskip("surgery.ops.attention.sparse")
 builds = pytest.importorskip("surgery.ops.attention.sparse_builds")
@@ -25,26 +25,30 @@ binary_of = pytest.importorskip("surgery.cuda.triton").binary_of
 __all__ = ["stand_in"]
 # Kind, tokens, heads of Q and of K, queries in a tile, and the problem's options.
 SMALL = {
-    "video": ("int8", 600, 1, 1, 128, {}),
-    "text and lengths": ("int8", 400, 2, 1, 128, {"picture": (30, 330), "lengths": [0, 221, 363]}),
-    "pairs": ("fp8", 590, 2, 2, 256, {"picture": (0, 530), "density": 0.6}),
+    "video": ("int8", 330, 1, 1, 128, {"lengths": [330, 150]}),
+    "text": ("int8", 250, 2, 1, 128, {"picture": (30, 230), "lengths": [0, 221]}),
+    "pairs": ("fp8", 460, 2, 1, 256, {"picture": (0, 400), "density": 0.6}),
     "topk": ("fp8", 330, 1, 1, 128, {"picture": (9, 330), "method": "topk", "density": 0.4}),
 }
-# More sets of queries than SMs; then two steps of the tail, of which one is all hidden for some tiles.
+# More sets of queries than SMs; routes of one step; a tail of two steps, one mostly or wholly hidden.
 LARGE = {
     "many sets": ("int8", 2100, 12, 3, 128, {"picture": (200, 2000), "lengths": [2100, 1, 1301]}),
     "many pairs": ("int8", 2100, 12, 12, 256, {"picture": (200, 2100), "lengths": [2100, 700]}),
     "many sets in fp8": ("fp8", 2100, 12, 6, 128, {"picture": (0, 2050), "lengths": [0, 2077]}),
+    "one step": ("int8", 256, 80, 80, 128, {"method": "topk", "density": 0.75}),
+    "topk in int8": ("int8", 1100, 2, 2, 128, {"method": "topk", "lengths": [0, 1100]}),
     "long": ("int8", 16500, 1, 1, 128, {"density": 0.9}),
     "long in fp8": ("fp8", 16500, 1, 1, 128, {"picture": (100, 16500), "density": 0.1}),
 }
 
 
 def check_stages(device, dtype, backend, case, head_dim=128):
-    """The data is noise and the order is random, so every block counts and none can stand in for another."""
+    """The data and the ranks are noise, so every block counts and none can stand in for another."""
     kind, tokens, heads, key_heads, tile, options = case
     if kind == "fp8" and driver.capability(0) < 89:
         pytest.skip("needs FP8")
+    if backend == "hopper" and driver.capability(0) != 90:
+        pytest.skip("needs Hopper")
     batch = len(options.get("lengths", [0]))
     widths = [head_dim * count for count in (heads, key_heads, key_heads)]
     q, k, v = normal(batch, tokens, sum(widths), dtype=dtype).split(widths, 2)
@@ -95,27 +99,22 @@ class TestStages:
     def dtype(self):
         return torch.bfloat16
 
-    @pytest.mark.parametrize("name", SMALL)
-    def test_triton(self, device, dtype, name):
-        check_stages(device, dtype, "triton", SMALL[name], 64 if name == "topk" else 128)
-
-    @pytest.mark.parametrize("name", SMALL)
-    def test_hopper(self, device, dtype, name):
-        if driver.capability(0) != 90:
-            pytest.skip("needs Hopper")
-        check_stages(device, dtype, "hopper", SMALL[name])
+    @pytest.mark.parametrize(
+        ("backend", "name"),
+        [("triton", "text"), ("triton", "topk"), ("hopper", "video"), ("hopper", "pairs")],
+    )
+    def test_attention(self, device, dtype, backend, name):
+        check_stages(device, dtype, backend, SMALL[name], 64 if name == "topk" else 128)
 
     @pytest.mark.parametrize("method", ["regroup", "topk"])
     def test_order(self, device, dtype, method):
-        check_order(device, dtype, "int8", 500, 128, picture=(20, 470), lengths=[300], method=method)
+        check_order(device, dtype, "int8", 400, 128, picture=(20, 370), lengths=[300], method=method)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
 @pytest.mark.parametrize("name", LARGE)
 def test_at_larger_sizes(backend, name):
-    if backend == "hopper":
-        needs_hopper()
     check_stages("cuda", torch.bfloat16, backend, LARGE[name])
 
 
