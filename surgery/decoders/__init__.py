@@ -11,7 +11,7 @@ from surgery.decoders import causal, group_norm
 class Design(NamedTuple):
     function: Callable[..., Tensor]  # takes the stock decoder, a `Run`, and the arguments of its `forward`
     miniature: Callable[[dict[str, Any]], dict[str, Any]]  # a config like the given one, with few channels
-    sample: tuple[int, ...]  # a latent's axes after its channels, just large enough to take every branch
+    sample: tuple[int, ...]  # a latent's axes after its channels, for trying the design out
 
 
 CAUSAL = Design(causal.decoder, causal.miniature, (3, 2, 3))

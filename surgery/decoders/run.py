@@ -62,7 +62,6 @@ class Run:
         """Kept for later chunks, up to the largest input's size: that is memory which fusing has saved."""
         if (filters := self._filters.get((conv, arrange))) is None:
             filters = arrange(conv.weight).to(self.dtype, memory_format=torch.contiguous_format, copy=True)
-            filters = filters.flatten(0, 2) if arrange is _folded else filters
             if padded:
                 filters = F.pad(filters, (0, 0) * (filters.ndim - 1) + (0, -len(filters) % CHANNEL_MULTIPLE))
             self._room = max(self._room, x.numel())
@@ -93,10 +92,10 @@ def _last_tap(weight: Tensor) -> Tensor:
 
 
 def _folded(weight: Tensor) -> Tensor:
-    """`[2, 2, out, 2, 2, in]`, by the parity of the row and the column that a filter computes.
+    """`[4 out, 2, 2, in]`: a quarter for each parity of the row and the column that a filter computes.
 
     Along an axis, the taps (u, v, w) meet a doubled signal as (u, v + w) or as (u + v, w). Those are the even
     and the odd entries of the sums of neighbours, (u, u + v, v + w, w).
     """
     sums = F.avg_pool2d(weight.float(), 2, stride=1, padding=1, divisor_override=1)
-    return sums.unflatten(3, (2, 2)).unflatten(2, (2, 2)).permute(3, 5, 0, 2, 4, 1)
+    return sums.unflatten(3, (2, 2)).unflatten(2, (2, 2)).permute(3, 5, 0, 2, 4, 1).flatten(0, 2)

@@ -7,7 +7,6 @@ the state that it keeps in the VAE belongs to one call.
 """
 
 import functools
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,11 +15,21 @@ from diffusers import ModelMixin
 from torch import Tensor, nn
 
 from surgery import torch_private
+from surgery.cuda import background, rehearsal
 from surgery.decoders import DESIGNS
 from surgery.decoders.run import Run
 from surgery.errors import OptionError
+from surgery.progress import log
 from surgery.runtime.loaded import execution_device
-from surgery.runtime.stock_decoder import design_of, difference, stand_in
+from surgery.runtime.stock_decoder import (
+    Blueprint,
+    blueprint_of,
+    decode_sample,
+    design_of,
+    difference,
+    sample_latents,
+    stand_in,
+)
 
 CHOICES = ("fused", "stock")
 DEFAULT = "stock"  # for a pipeline's VAE that has made no choice
@@ -32,7 +41,6 @@ PRECISIONS = {
     torch.bfloat16: (torch.bfloat16,),
 }
 _NAMES = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
-_LOG = logging.getLogger("surgery")
 
 
 class Choice:
@@ -48,7 +56,7 @@ class Choice:
 
     def note(self, outcome: str, expected: bool) -> None:
         if not expected and outcome != self.last:
-            _LOG.warning("%s decoded %s.", self.kind.__name__, outcome)
+            log.warning("%s decoded %s.", self.kind.__name__, outcome)
         self.last = outcome
 
 
@@ -77,6 +85,8 @@ def choose_decoder(x: Any, decoder: str | None) -> None:
     for vae in vaes_of(x).values():
         if decoder is not None or (_choice_of(vae) is None and DEFAULT == "fused"):
             vae._surgery = Choice(type(vae), decoder or DEFAULT)
+            if decoder != "stock" and design_of(vae) and vae.dtype in PRECISIONS:
+                _compile_ahead(blueprint_of(vae), vae.device, PRECISIONS[vae.dtype][0])
 
 
 def explain_decoder(vae: Any) -> str:
@@ -123,6 +133,7 @@ def _decode(vae: Any, choice: Choice, z: Tensor, decode_by: Callable[[Any], Any]
         choice.note(f"by the stock decoder, because {reason}", expected=z.device.type not in DEVICES)
         return decode_by(None)
     first, *wider = PRECISIONS[z.dtype]
+    _compile_ahead(blueprint_of(vae), z.device, first)  # if the VAE came to this GPU after its choice
     decoder = _Fused(vae, z, first)
     result = decode_by(decoder)
     if not decoder.sums:
@@ -134,6 +145,19 @@ def _decode(vae: Any, choice: Choice, z: Tensor, decode_by: Callable[[Any], Any]
     else:
         choice.note(f"fused, in {_NAMES[first]}", expected=True)
     return result
+
+
+@functools.cache
+def _compile_ahead(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> None:
+    """In the background, and after the transformer's kernels, which are needed first."""
+
+    @torch.no_grad()
+    def rehearse() -> None:
+        vae = blueprint.build()
+        decode_sample(vae, sample_latents(vae), dtype)
+
+    if device.type == "cuda":
+        background.submit(functools.partial(rehearsal.run, device.index, rehearse, spare=True), spare=True)
 
 
 def _obstacle_of_the_call(vae: Any, z: Tensor) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 import diffusers
 import torch
 
-from surgery import families
+from surgery import families, progress
 from surgery.checkpoint.base import SECOND, locate
 from surgery.checkpoint.cache import discard, ensure_converted
 from surgery.checkpoint.choice import Request
@@ -125,8 +125,10 @@ def load_pipeline(
     pipeline = _from_converted(
         found.path, found, reading, lambda folder: _assemble(folder, target, dtype, chosen, dict(options))
     )
+    if target.type != "cpu" and not options.get("device_map"):
+        pipeline.to(target)
     choose_decoder(pipeline, decoder)
-    return pipeline if target.type == "cpu" or options.get("device_map") else pipeline.to(target)
+    return pipeline
 
 
 def _from_converted(
@@ -240,7 +242,7 @@ def _load(folder: Path, device: torch.device, dtype: torch.dtype, options: Optio
                 f"{folder}: diffusers {diffusers.__version__} has no model {plan.model_class!r}."
             )
         check_options(plan, options, device, dtype)
-        with _as_checkpoint_error(folder):
+        with _as_checkpoint_error(folder), progress.task(f"Loading the {plan.model_class}"):
             model = kind.from_pretrained(
                 folder,
                 dtype=dtype,

@@ -5,9 +5,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from surgery import progress
 from surgery.checkpoint.choice import Patterns, Request
 from surgery.errors import OptionError
 from surgery.options import NAMES, Options, also_takes
+from surgery.runtime import recovery
 from surgery.runtime.configure import apply_options, checked_options
 from surgery.runtime.decoder import checked_decoder, choose_decoder, is_vae
 from surgery.runtime.loaded import is_loaded, transformers_of
@@ -48,10 +50,12 @@ def optimize(
         if jobs and (cause := request.objection([job.choice for job in jobs])):
             raise OptionError(cause)
         for job in jobs:
-            job.run()
+            with progress.task("Quantizing"):
+                job.run()
     for model, changed in changes:
         apply_options(model, changed)
     choose_decoder(x, decoder)
+    recovery.watch(x)
     return x
 
 

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
@@ -21,6 +21,17 @@ MINIATURE_LIMIT = 1e-4  # the relative error in FP32, where rounding gives 1e-6
 _NO_BEARING = frozenset([*vars(nn.Module()), "gradient_checkpointing"])
 
 
+class Blueprint(NamedTuple):
+    kind: Any
+    config: str  # as JSON, which can be hashed
+
+    def build(self, change: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> Any:
+        """On the meta device."""
+        config, known = change(json.loads(self.config)), keywords(self.kind.__init__)
+        with torch.device("meta"):
+            return self.kind(**{name: value for name, value in config.items() if name in known})
+
+
 def design_of(vae: Any) -> Design | None:
     """A subclass has none: it may call its decoder in any way."""
     kind = type(vae)
@@ -33,16 +44,32 @@ def stand_in(vae: Any, forward: Callable[..., Tensor] | None) -> Any:
     return _twin(vae, decoder=decoder, _surgery=None)
 
 
+def sample_latents(vae: Any) -> Tensor:
+    """Uninitialized, and just large enough to take every branch of the design."""
+    conv = vae.decoder.conv_in
+    return conv.weight.new_empty((1, conv.in_channels, *DESIGNS[type(vae).__name__].sample))
+
+
+def decode_sample(vae: Any, z: Tensor, dtype: torch.dtype) -> Tensor:
+    """Fused, in `dtype`, with no questions asked."""
+    forward = functools.partial(DESIGNS[type(vae).__name__].function, vae.decoder, Run(dtype, z.shape[2]))
+    return stand_in(vae, forward).decode(z).sample
+
+
 def _twin(module: nn.Module, **attributes: Any) -> Any:
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), **attributes)
     return twin
 
 
+def blueprint_of(vae: Any) -> Blueprint:
+    return Blueprint(type(vae), json.dumps(dict(vae.config), default=str))
+
+
 def difference(vae: Any) -> str | None:
     """Why the decoder has to run as it stands, if it does. `vae` has a design."""
-    settings = json.dumps(dict(vae.config), default=str)
-    expected, dtype = _template(type(vae), settings), next(vae.parameters()).dtype
+    blueprint = blueprint_of(vae)
+    expected, dtype = _stock_modules(blueprint), next(vae.parameters()).dtype
     found = dict(vae.decoder.named_modules(prefix="decoder", remove_duplicate=False))
     for name, stock in expected.items():
         if cause := _change(found.get(name), stock, dtype):
@@ -53,7 +80,7 @@ def difference(vae: Any) -> str | None:
         return f"the class {patched[0]} is patched"
     if torch_private.has_global_hooks():
         return "a hook is registered for all modules"
-    return _disagreement(type(vae), settings)
+    return _disagreement(blueprint)
 
 
 def _change(module: Any, stock: nn.Module, dtype: torch.dtype) -> str | None:
@@ -91,35 +118,27 @@ def _equal(found: Any, expected: Any) -> bool:
     return not isinstance(found, Tensor) and found == expected
 
 
-def _empty(kind: Any, config: dict[str, Any]) -> Any:
-    with torch.device("meta"):
-        return kind(**{name: value for name, value in config.items() if name in keywords(kind.__init__)})
-
-
 @functools.cache
-def _template(kind: type, settings: str) -> dict[str, nn.Module]:
-    decoder = _empty(kind, json.loads(settings)).decoder
-    return dict(decoder.named_modules(prefix="decoder", remove_duplicate=False))
+def _stock_modules(blueprint: Blueprint) -> dict[str, nn.Module]:
+    return dict(blueprint.build().decoder.named_modules(prefix="decoder", remove_duplicate=False))
 
 
 @functools.cache
 @torch.inference_mode(False)
 @torch.no_grad()
-def _disagreement(kind: type, settings: str) -> str | None:
+def _disagreement(blueprint: Blueprint) -> str | None:
     """Decodes with a miniature of the VAE, by the installed diffusers and by our references."""
-    design, generator = DESIGNS[kind.__name__], torch.Generator().manual_seed(0)
+    design, generator = DESIGNS[blueprint.kind.__name__], torch.Generator().manual_seed(0)
     cause = (
         f"the stock decoder of this config in diffusers {diffusers.__version__} is not the one that was fused"
     )
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            vae = _empty(kind, design.miniature(json.loads(settings))).float().eval().to_empty(device="cpu")
+            vae = blueprint.build(design.miniature).float().eval().to_empty(device="cpu")
             for parameter in vae.parameters():
                 parameter.normal_(std=parameter[0].numel() ** -0.5, generator=generator)
-            shape = (1, vae.decoder.conv_in.in_channels, *design.sample)
-            z = torch.randn(shape, generator=generator, dtype=torch.float32)
-            fused = functools.partial(design.function, vae.decoder, Run(torch.float32, z.shape[2]))
-            expected, found = vae.decode(z).sample, stand_in(vae, fused).decode(z).sample
+            z = sample_latents(vae).normal_(generator=generator)
+            expected, found = vae.decode(z).sample, decode_sample(vae, z, torch.float32)
             error = ((found - expected).norm() / expected.norm()).item()
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as failure:
         return f"{cause} ({type(failure).__name__}: {failure})"

@@ -14,6 +14,8 @@ from diffusers.models.autoencoders import autoencoder_kl_wan
 from torch import nn
 
 import surgery
+from surgery.cuda import background
+from surgery.cuda.launch import Understudy
 from surgery.errors import KernelError, OptionError
 from surgery.ops import pixels, registry
 from surgery.ops.pixels import selftest
@@ -266,6 +268,22 @@ def test_every_launch_passes_its_checks_and_a_new_size_needs_no_new_build(on_ref
         first = set(builds)
         decoded(vae, latents(vae, 1, 4, 1, 5))
         assert builds == first and 3 <= len(first) <= 6
+
+
+@pytest.mark.parametrize("name", ["wan_5b", "flux"])
+def test_the_builds_that_a_decode_needs_are_started_ahead(on_references, monkeypatch, name):
+    kernels, builds = pytest.importorskip("surgery.ops.pixels.triton"), set()
+    vae = vaes.fused(name, dtype=torch.bfloat16)
+    explain_decoder(vae)
+    monkeypatch.setenv(background.VARIABLE, "1")
+    monkeypatch.setattr(kernels, "_loaded", lambda device, variant: builds.add(variant) or Understudy())
+    decoder._compile_ahead.__wrapped__(stock_decoder.blueprint_of(vae), torch.device("cuda", 0), vae.dtype)
+    background.finish()
+    ahead = set(builds)
+    builds.clear()
+    monkeypatch.setattr(registry, "launches_directly", lambda x: True)
+    decoded(vae, latents(vae, 1, 4, 1, 2))
+    assert builds and ahead == builds
 
 
 def test_the_self_test_names_the_remedy(monkeypatch):
