@@ -2,11 +2,13 @@
 
 import importlib.util
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from surgery.calls import PARAMETERS
 from surgery.checkpoint.cache import ensure_converted
 from surgery.checkpoint.files.folders import Transformer, open_checkpoint
 from surgery.checkpoint.files.hub import resolve
@@ -15,7 +17,8 @@ from surgery.checkpoint.format.config import read_plan
 from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.runtime.loaded import loaded, model_dtype
 from surgery.runtime.loading import load_transformer
-from surgery.verify import display
+from surgery.verify import display, prompted
+
 from surgery.verify.inputs import DEFAULT_TOKENS, random_inputs, read_inputs
 from surgery.verify.layers import LayerAgreement, compare_layers
 from surgery.verify.ranking import Ranking, rank_layers
@@ -23,6 +26,8 @@ from surgery.verify.sites import Agreement, compare_paths
 
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 _MAX_PLOTTED = 100
+_OF_A_REQUEST = ("sparse_method", "dense_steps", "attention_min_tokens", "base", "format")
+_OF_ONE_CALL = ("subfolder", "tokens", "inputs", "reference", "plot")
 _NOISE = (
     "The input is random noise, so the clipped shares and the ranking are only a rough guide. "
     "Pass a real step with --inputs."
@@ -30,6 +35,41 @@ _NOISE = (
 
 
 def run(
+    checkpoint: str,
+    *,
+    prompt: str | None = None,
+    densities: Sequence[float] | None = None,
+    request: dict[str, Any] | None = None,
+    seed: int = 0,
+    out: Path | None = None,
+    device: str | None = None,
+    as_json: bool = False,
+    **options: Any,
+) -> int:
+    """Returns the exit status. With a prompt it compares densities, and without one the kernels."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if prompt is None and not densities:
+        drawing = (request or {}) | {"out": out} | {name: given.get(name) for name in _OF_A_REQUEST}
+        _refuse(drawing, "belongs to a comparison of densities, which needs --prompt and --attention-density")
+        return _verify_kernels(checkpoint, device=device, as_json=as_json, **given)
+    if prompt is None or not densities:
+        raise OptionError("A comparison of densities needs both --prompt and --attention-density.")
+    _refuse({name: given.get(name) for name in _OF_ONE_CALL}, "belongs to one forward call, not to --prompt")
+    given.pop("top", None)
+    loading = {"attention": "int8", "attention_min_tokens": 0} | given
+    settings = dict.fromkeys(PARAMETERS) | (request or {})
+    return prompted.run(
+        checkpoint, prompt, densities, settings, loading, seed=seed, device=device, out=out, as_json=as_json
+    )
+
+
+def _refuse(options: dict[str, Any], reason: str) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise OptionError(f"--{name.replace('_', '-')} {reason}.")
+
+
+def _verify_kernels(
     checkpoint: str,
     *,
     subfolder: str | None = None,
@@ -45,7 +85,7 @@ def run(
     top: int = 20,
     as_json: bool = False,
 ) -> int:
-    """Returns the exit status: 0 if every site or layer of every transformer agrees."""
+    """0 if every site or layer of every transformer agrees."""
     if tokens is not None and inputs is not None:
         raise OptionError("--tokens sizes the random input, which --inputs replaces. Give one of them.")
     if plot is not None:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from surgery.engine.sparsity import MIN_SPARSE_TOKENS
+from surgery.verify.densities import Drawing
 from surgery.verify.layers import LayerAgreement, LayerCheck
 from surgery.verify.measures import worst
 from surgery.verify.ranking import SUGGESTED_CLIPPING, Ranking
@@ -136,12 +138,47 @@ def ranking_lines(ranking: Ranking, top: int) -> Iterator[str]:
         yield f"  --ignore {shlex.quote(name)}" + " \\" * (name != ranking.suggested[-1])
 
 
-def as_json(agreement: Agreement | LayerAgreement, ranking: Ranking | None) -> dict[str, Any]:
-    """JSON has no NaN, so a figure that is not finite becomes null."""
+def density_lines(drawings: Sequence[Drawing]) -> Iterator[str]:
+    dense, *others = drawings
 
+    def quality(drawing: Drawing) -> str:
+        if not drawing.finite:
+            return "NOT finite"
+        return f"{drawing.psnr:.1f} dB" if drawing.psnr < math.inf else "-" if drawing is dense else "identical"
+
+    if paths := list(dict.fromkeys(path for drawing in others for path in drawing.errors)):
+        yield "The error of each sparse attention module's output, in its model's first sparse step:"
+        rows = ([path, *(f"{each.errors.get(path, 0):.1%}" for each in others)] for path in paths)
+        yield from _table(["density", *(each.label for each in others)], rows)
+        yield ""
+    yield "The whole request, against dense attention from the same seed:"
+    yield from _table(
+        ["density", "PSNR", "seconds", "speed"],
+        ([d.label, quality(d), f"{d.seconds:.2f}", f"{dense.seconds / d.seconds:.2f}x"] for d in drawings),
+    )
+    yield ""
+    if not any(error for drawing in others for error in drawing.errors.values()):
+        yield "No attention was sparse: the steps were all dense, the sequence too short, or its mask unfit."
+    yield (
+        f"A loaded model keeps attention over fewer than {MIN_SPARSE_TOKENS:,} keys dense, "
+        "unless it is given attention_min_tokens."
+    )
+
+
+def drawing_as_json(drawing: Drawing) -> dict[str, Any]:
+    errors = {path: _if_finite(error) for path, error in drawing.errors.items()}
+    figures = {name: getattr(drawing, name) for name in ("density", "seconds", "finite")}
+    return figures | {"psnr": _if_finite(drawing.psnr), "attention_errors": errors}
+
+
+def _if_finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_json(agreement: Agreement | LayerAgreement, ranking: Ranking | None) -> dict[str, Any]:
     def fields(record: Any) -> dict[str, Any]:
-        pairs = ((field.name, getattr(record, field.name)) for field in dataclasses.fields(record))
-        return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in pairs}
+        return {field.name: _if_finite(getattr(record, field.name)) for field in dataclasses.fields(record)}
 
     key = "sites" if isinstance(agreement, Agreement) else "layers"
     checks = [fields(check) | {"ok": check.ok} for check in getattr(agreement, key)]
