@@ -10,6 +10,8 @@ sections (all but `report` if none is named):
   ladder     time and launches as one fusion after another is switched on
   profile    time by kernel class beside its floor, the top kernels, and the host's time
   lora       the cost of a rank-64 LoRA
+  sparse     wan_32760 and flux_2048 against attention_density, and the PSNR of a tiny trained model
+  sparse_720p, sparse_h3   the same steps for Wan at 75,600 tokens, and for MiniMax-H3
   offload    group offload with a stream: time and peak memory
   kernels    each memory-bound kernel against a device copy
   attention  our attention kernels against cuDNN's FP8 and BF16 ones, with errors
@@ -35,12 +37,13 @@ import tempfile
 from pathlib import Path
 
 import torch
-from benchmark import baseline, chart, models, peers, publish, report, session, steps, warming
+from benchmark import baseline, chart, models, peers, publish, report, session, sparse, steps, warming
 from benchmark.results import DeviceLost, Results
 from benchmark.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "optimize", "convert", "load")
+SECTIONS += ("sparse_h3",)
 
 
 def parse() -> argparse.Namespace:
@@ -133,6 +136,7 @@ def main() -> int:
         chart.chart(results, args.chart)
     if args.publish:
         print(*publish.publish(results, args.publish), sep="\n")
+        print(sparse.publish(results, args.publish))
     return 1 if results.failures() else 0
 
 

@@ -39,6 +39,7 @@ LISTS = {
     "weights": ("Weights on the device", "gb"),
     "agreement": ("Fused against unfused", "cosine sites least_equal_codes largest_dense_error"),
     "lora": ("LoRA", "plain_ms ms cost"),
+    "sparse": ("Sparse attention", "ms speedup extra_gb cosine_dense detail psnr"),
     "offload": ("Offload", "plain_ms ms cost peak_gb reserved_gb"),
     "optimize": ("Quantizing in memory", "seconds extra_gb extra_reserved_gb freed_gb weight_error"),
     "convert": ("Conversion", "gb seconds copy_seconds ratio peak_gb load_peak_gb"),

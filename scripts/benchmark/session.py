@@ -8,13 +8,25 @@ import torch
 
 import surgery
 
-from . import baseline, breakdown, conversion, first_load, models, steps, uncalibrated, warming, workflows
+from . import (
+    baseline,
+    breakdown,
+    conversion,
+    first_load,
+    models,
+    sparse,
+    steps,
+    uncalibrated,
+    warming,
+    workflows,
+)
 from .family import Family
 from .results import Record, Results
 from .runner import release_memory
 from .settings import Settings
 
 TIMED = {"steps": steps.steps, "agreement": steps.agreement, "lora": workflows.lora, "ladder": steps.ladder}
+TIMED |= {"sparse": sparse.steps, "sparse_720p": sparse.steps_at_720p}
 # Launches are slower once the profiler has attached, so these wait until every family has been timed.
 PROFILED = {"ladder": steps.launches, "profile": breakdown.profile}
 FAMILY_SECTIONS = tuple(dict.fromkeys([*TIMED, *PROFILED, "offload"]))
@@ -53,6 +65,10 @@ def run(settings: Settings, sections: list[str], results: Results, *, warm: bool
                 family.drop_all()
     else:
         _kernels(settings, sections, results)
+    if "sparse_h3" in sections:
+        sparse.minimax_h3(settings, results)
+    if "sparse" in sections:
+        sparse.quality(settings, results)
     if "optimize" in sections:
         uncalibrated.optimizing(settings, results)
     if "convert" in sections:

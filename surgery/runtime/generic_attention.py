@@ -76,12 +76,19 @@ class GenericAttention:
         call = dict(zip(self.arguments, args, strict=False)) | kwargs
         own, text = call[self.arguments[0]].shape[1], call.get("encoder_hidden_states")
         parallel = diffusers_private.parallel_config(getattr(module, "processor", None))
-        ranks, obstacle = 1 if parallel is None else Ulysses(parallel).ranks, ""
-        if sparse.text != "absent" and _processor_of(module) is not self.calibrated_with:
-            obstacle = "another processor may order the tokens in another way"
-        elif sparse.text != "absent" and parallel is not None and not Ulysses(parallel).is_even:
+        ulysses, processor, obstacle = parallel and Ulysses(parallel), _processor_of(module), ""
+        if processor is not self.calibrated_with or not processor.__module__.startswith("diffusers."):
+            obstacle = "another processor may put text among the keys"
+        elif ulysses and not ulysses.is_even and sparse.text != "absent":
             obstacle = "the ranks may hold unequal shares of the text"
-        return _Tokens(sparse, None if text is None and sparse.joined else own, ranks, obstacle)
+        picture = None if text is None and sparse.joined else own
+        return _Tokens(sparse, picture, ulysses.ranks if ulysses else 1, obstacle)
+
+
+class _Pooling(NamedTuple):
+    note: str = ""  # for `explain`
+    sparsity: Sparsity | None = None
+    interleaving: Interleaving | None = None
 
 
 class _Tokens(NamedTuple):
@@ -92,14 +99,14 @@ class _Tokens(NamedTuple):
     ranks: int
     obstacle: str
 
-    def sparsity(self, queries: int, keys: int) -> tuple[Sparsity | None, str]:
-        """Or the reason why there is none."""
+    def pooling(self, queries: int, keys: int) -> _Pooling:
         if self.obstacle or queries != keys:
-            return None, self.obstacle or "not self-attention"
+            return _Pooling(f", dense: {self.obstacle or 'not self-attention'}")
         if keys < self.sparse.min_tokens:
-            return None, f"fewer than {self.sparse.min_tokens:,} keys"
-        sparsity = self.sparse.among(keys, self.picture, self.ranks)
-        return sparsity, "the text's tokens are not known" * (sparsity is None)
+            return _Pooling(", dense: too few keys")
+        if (sparsity := self.sparse.among(keys, self.picture, self.ranks)) is None:
+            return _Pooling(", dense: the text's tokens are not known")
+        return _Pooling(", sparse", sparsity, self.sparse.interleaving(sparsity, keys, self.ranks))
 
 
 class _Intercepting(TorchFunctionMode):
@@ -128,42 +135,35 @@ class _Intercepting(TorchFunctionMode):
         """`[B, H, S, D]` tensors. None if PyTorch has to do it."""
         reason = _beyond_our_kernels(query, key, value, attn_mask, *rest, **named)
         for kind in [] if reason else self.kinds:
-            if kind != "bf16" and query.is_cuda and key.shape[2] < self.min_tokens:
-                reason = f"fewer than {self.min_tokens:,} keys"
-                continue
-            head_dim, masked = int(query.shape[3]), attn_mask is not None
-            if kind == "bf16" and key.shape[1] != query.shape[1]:
-                reason = reason or "fewer heads in K than in Q"
-                continue
-            sparsity, interleaving, why_dense = None, None, ""
-            if kind != "bf16" and self.tokens is not None:
-                sparsity, why_dense = self.tokens.sparsity(query.shape[2], key.shape[2])
-                if sparsity is not None:
-                    interleaving = self.tokens.sparse.interleaving(sparsity, key.shape[2], self.tokens.ranks)
-            needs = head_dim, masked, sparsity is not None
-            if refusal := why_no_kernel(kind, query.device, query.dtype, *needs):
+            (queries, head_dim), keys, masked = query.shape[2:], key.shape[2], attn_mask is not None
+            pooling = (
+                _Pooling() if kind == "bf16" or self.tokens is None else self.tokens.pooling(queries, keys)
+            )
+            needs = int(head_dim), masked, pooling.sparsity is not None
+            if refusal := self._refusal(kind, query, key, needs):
                 reason = reason or refusal
                 continue
             if not torch.compiler.is_compiling():
-                text = f"{kind} attention, {backend(kind, query.device, *needs)} kernel"
-                text += " with key lengths" * masked + f": {reason}" * bool(reason)
-                text += f", sparse in tokens {sparsity.start:,} to {sparsity.stop:,}" if sparsity else ""
-                self.calls.append(text + f", dense: {why_dense}" * bool(why_dense))
-            return self._run(kind, query, key, value, attn_mask, sparsity, interleaving)
+                kernel = f"{kind} attention, {backend(kind, query.device, *needs)} kernel"
+                self.calls.append(
+                    kernel + " with key lengths" * masked + pooling.note + f": {reason}" * bool(reason)
+                )
+            return self._run(kind, query, key, value, attn_mask, pooling)
         if not torch.compiler.is_compiling():
             self.calls.append(f"PyTorch's attention: {reason}")
         return None
 
+    def _refusal(self, kind: str, query: Tensor, key: Tensor, needs: tuple[int, bool, bool]) -> str:
+        if kind != "bf16" and query.is_cuda and key.shape[2] < self.min_tokens:
+            return f"fewer than {self.min_tokens:,} keys"
+        if kind == "bf16" and key.shape[1] != query.shape[1]:
+            return "fewer heads in K than in Q"
+        return why_no_kernel(kind, query.device, query.dtype, *needs)
+
     def _run(
-        self,
-        kind: str,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        sparsity: Sparsity | None,
-        interleaving: Interleaving | None,
+        self, kind: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, pooling: _Pooling
     ) -> Tensor:
+        _, sparsity, interleaving = pooling
         _, heads, _, head_dim = query.shape
         q, k, v = (x.transpose(1, 2).flatten(2) for x in (query, key, value))
         scales = lengths = None

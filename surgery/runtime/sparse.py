@@ -28,6 +28,8 @@ def check_class(plan: Plan, options: Options) -> None:
 
 def why_dense(plan: Plan, block: str, attention: str) -> str:
     """Why this module's 8-bit attention is dense whatever the density; empty if it is not."""
+    if block.rpartition(".")[0] not in TOKEN_ORDERS[plan.model_class].stacks:
+        return "outside the main blocks"
     if not _attends_to_picture(plan, block, attention):
         return "not the picture's self-attention"
     return "the first block" * (block == _first_block(plan))

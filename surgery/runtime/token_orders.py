@@ -59,7 +59,8 @@ _CLASSES = {
     TokenOrder((*_ONE, "control_blocks"), ("attn1",)): """
         AllegroTransformer3DModel CosmosTransformer3DModel CosmosControlNetModel DiTTransformer2DModel
         LTXVideoTransformer3DModel LTX2VideoTransformer3DModel PixArtTransformer2DModel""",
-    TokenOrder(("visual_transformer_blocks",), ("self_attention",)): "Kandinsky5Transformer3DModel",
+    TokenOrder(("visual_transformer_blocks",), ("self_attention", "video_dec_block.self_attention")): """
+        Kandinsky5Transformer3DModel Kandinsky6Transformer3DModel Kandinsky6SRTransformer3DModel""",
     TokenOrder(_ONE, ("attn1",), "first"): """
         CogVideoXTransformer3DModel CogView3PlusTransformer2DModel CogView4Transformer2DModel
         ConsisIDTransformer3DModel EasyAnimateTransformer3DModel GlmImageTransformer2DModel""",
@@ -67,11 +68,11 @@ _CLASSES = {
         FluxTransformer2DModel FluxControlNetModel Flux2Transformer2DModel ChromaTransformer2DModel
         BriaTransformer2DModel BriaFiboTransformer2DModel Krea2Transformer2DModel
         LongCatImageTransformer2DModel OvisImageTransformer2DModel
-        QwenImageTransformer2DModel QwenImageControlNetModel""",
+        Flux3Transformer2DModel QwenImageTransformer2DModel QwenImageControlNetModel""",
     TokenOrder(_TWO, ("attn", "attn1", "attn2"), "last"): """
         HunyuanVideoTransformer3DModel HunyuanVideoFramepackTransformer3DModel
         HunyuanVideo15Transformer3DModel HunyuanImageTransformer2DModel MochiTransformer3DModel
-        MotifVideoTransformer3DModel SD3Transformer2DModel SD3ControlNetModel""",
+        MotifVideoTransformer3DModel PAN2Transformer3DModel SD3Transformer2DModel SD3ControlNetModel""",
     TokenOrder(("double_blocks",), ("attn",), "last"): "JoyImageEditTransformer3DModel",
     TokenOrder(("layers",), ("attention",), "last", _patches_of_smallest): "ZImageTransformer2DModel",
     TokenOrder(_ONE, ("attn",), "first", _rows, "video_indices"): "MiniMaxH3Transformer3DModel",

@@ -18,7 +18,6 @@ from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.runtime.loaded import loaded, model_dtype
 from surgery.runtime.loading import load_transformer
 from surgery.verify import display, prompted
-
 from surgery.verify.inputs import DEFAULT_TOKENS, random_inputs, read_inputs
 from surgery.verify.layers import LayerAgreement, compare_layers
 from surgery.verify.ranking import Ranking, rank_layers

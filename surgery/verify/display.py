@@ -144,7 +144,9 @@ def density_lines(drawings: Sequence[Drawing]) -> Iterator[str]:
     def quality(drawing: Drawing) -> str:
         if not drawing.finite:
             return "NOT finite"
-        return f"{drawing.psnr:.1f} dB" if drawing.psnr < math.inf else "-" if drawing is dense else "identical"
+        return (
+            f"{drawing.psnr:.1f} dB" if drawing.psnr < math.inf else "-" if drawing is dense else "identical"
+        )
 
     if paths := list(dict.fromkeys(path for drawing in others for path in drawing.errors)):
         yield "The error of each sparse attention module's output, in its model's first sparse step:"

@@ -36,7 +36,9 @@ def run(
     """`request` has the call's settings, and `loading` what `load_pipeline` takes. 0 if all is finite."""
     densities = list(dict.fromkeys(densities))
     for density in densities:
-        Options().changed(**{name: loading[name] for name in NAMES if name in loading}, attention_density=density)
+        Options().changed(
+            **{name: loading[name] for name in NAMES if name in loading}, attention_density=density
+        )
     if out is None and DEFAULT_OUT.exists():
         raise OptionError(f"{DEFAULT_OUT} exists. Name the file to write, or to replace, with --out.")
     output.check_destination(out := out or DEFAULT_OUT)
@@ -58,7 +60,9 @@ def run(
         return output.frames_of(result)
 
     try:
-        pipe = outline.adopt(load_pipeline(checkpoint, device=place, attention_density=min(densities), **loading))
+        pipe = outline.adopt(
+            load_pipeline(checkpoint, device=place, attention_density=min(densities), **loading)
+        )
         if place.type == "cuda":  # compiling and tuning, for a dense and a sparse step, are not to be timed
             configure(pipe, dense_steps=1)
             draw(**call_arguments(outline.kind, **request | {"steps": _warm_up_steps(outline.kind)}))

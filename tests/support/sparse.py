@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import surgery
 from surgery.ops import attention
-from tests.support import generic, tiny
+from tests.support import generic, scenes, tiny
 from tests.support.generic import TEXT, grid, heads, padding_mask
 
 SPARSE = dict(attention="int8", attention_density=0.25, attention_min_tokens=0)
@@ -130,6 +130,20 @@ def build(name, device="cpu", seed=0, **options):
 def inputs(name, device="cpu", seed=0):
     call = MODELS[name][2](generic.Noise(seed, torch.float32 if device == "cpu" else torch.bfloat16))
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), call)
+
+
+def scorer(device, videos=scenes.VIDEOS):
+    """A function from a density to the PSNR of `scenes-wan`, against dense 16-bit attention."""
+    dtype = torch.float32 if str(device) == "cpu" else torch.bfloat16
+    options = dict(format="fp8", activations="bf16", gemm="cublas", attention_min_tokens=0)
+    pipe = surgery.load_pipeline(scenes.SCENES, device=device, dtype=dtype, **options)
+    reference = scenes.draw(pipe, videos)
+
+    def score(density):
+        surgery.configure(pipe, attention="int8", attention_density=density)
+        return scenes.psnr(scenes.draw(pipe, videos), reference)
+
+    return score
 
 
 @contextlib.contextmanager
