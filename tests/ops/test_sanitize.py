@@ -4,6 +4,7 @@ import pytest
 
 from surgery.cuda.nvrtc import Kernel
 from surgery.ops import registry, targets
+from surgery.ops.attention import sparse_builds
 from surgery.ops.expand import Expansion
 from tests.cuda.stand_in import stand_in
 from tests.ops import interpreter, sanitize, test_pixels
@@ -57,7 +58,8 @@ def test_it_launches_every_kernel_with_every_switch(stand_in, monkeypatch):
     assert {launch.name for launch in stand_in.launches} == entries | {"attention_statistics"}
     assert not switches(targets.cuda_kernels()) - switches(loaded)
     attention = {(name, lengths) for name in ("statistics", "prepare", "attend") for lengths in (False, True)}
-    others = ("gemm", "transform_pixels", "pixel_moments", "group_affine")
+    sparse = {build.kernel.__name__ for build in sparse_builds.BUILDS.values()} - {"statistics"}
+    others = ("gemm", "transform_pixels", "pixel_moments", "group_affine", *sparse)
     assert triton_launches == attention | {(name, None) for name in others}
 
 
