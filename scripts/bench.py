@@ -16,6 +16,7 @@ sections (all but `report` if none is named):
   kernels    each memory-bound kernel against a device copy
   attention  our attention kernels against cuDNN's FP8 and BF16 ones, with errors
   sparse_stages  sparse attention alone: each stage, the extra memory, and other builds of its kernels
+  decoders   the fused VAE decoders against the stock ones: time, error, peak memory, and a profile
   optimize   `surgery.optimize` on FLUX: time, and peak memory over the BF16 model
   convert    `surgery convert`, also with --format, against cp + sync, and its peak memory (40 GB of disk)
   load       a first load, which verifies every byte; with --baseline, against that checkout's
@@ -44,7 +45,7 @@ from benchmark.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "sparse_stages", "optimize", "convert", "load")
-SECTIONS += ("sparse_h3",)
+SECTIONS += ("decoders", "sparse_h3",)
 
 
 def parse() -> argparse.Namespace:

@@ -102,11 +102,11 @@ def _compare(settings: Settings, case: Case) -> Record:
     vae, z = _vae_and_latents(settings, case)
     stock, expected = _measured(vae, z)
     fused, found = _measured(surgery.optimize(vae), z)
-    report = surgery.explain(vae)
+    report = surgery.explain(vae) if z.is_cuda else ""
     record = {**fused, "stock_ms": stock["ms"], "stock_peak_gb": stock["peak_gb"]}
     record |= {
         "speedup": stock["ms"] / fused["ms"],
-        "memory": z.is_cuda and fused["peak_gb"] / stock["peak_gb"],
+        "memory": fused["peak_gb"] and fused["peak_gb"] / stock["peak_gb"],
     }
     if case.dtype != torch.float32:
         exact = nn.Module.to(surgery.optimize(vae, decoder="stock"), torch.float32).decode(z.float()).sample

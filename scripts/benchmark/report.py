@@ -45,6 +45,8 @@ LISTS = {
     "lora": ("LoRA", "plain_ms ms cost"),
     "sparse": ("Sparse attention", "ms speedup extra_gb cosine_dense detail psnr"),
     "offload": ("Offload", "plain_ms ms cost peak_gb reserved_gb"),
+    "decoder_profile": ("A decoder's time by kernel and by convolution", "launches ms share tflop_s"),
+    "decoders": ("Decoders", "ms stock_ms speedup psnr stock_psnr peak_gb stock_peak_gb warming_s"),
     "optimize": ("Quantizing in memory", "seconds extra_gb extra_reserved_gb freed_gb weight_error"),
     "convert": ("Conversion", "gb seconds copy_seconds ratio peak_gb load_peak_gb"),
     "load": ("The first load", "seconds baseline_seconds ratio"),

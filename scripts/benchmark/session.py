@@ -12,6 +12,7 @@ from . import (
     baseline,
     breakdown,
     conversion,
+    decoders,
     first_load,
     models,
     sparse,
@@ -48,6 +49,8 @@ def describe(settings: Settings) -> Record:
 
 
 def run(settings: Settings, sections: list[str], results: Results, *, warm: bool) -> None:
+    if "decoders" in sections:
+        decoders.decoders(settings, results)
     if set(sections) & set(FAMILY_SECTIONS):
         with baseline.started(settings) as worker:
             names = dict.fromkeys(models.CASES[case].family for case in settings.cases)
@@ -75,6 +78,8 @@ def run(settings: Settings, sections: list[str], results: Results, *, warm: bool
         conversion.conversion(settings, results)
     if "load" in sections:
         first_load.first_load(settings, results)
+    if "decoders" in sections:
+        decoders.profiles(settings, results)
 
 
 def _prepare(families: list[Family], background: warming.Warming) -> list[Family]:
