@@ -33,7 +33,7 @@ class Case(NamedTuple):
     aim_ms: float | None = None
 
 
-_NARROW = {"base_dim": 4, "num_res_blocks": 0}
+_NARROW = {"base_dim": 4, "num_res_blocks": 0, "dim_mult": [1, 1], "temperal_downsample": [True]}
 _5B = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
 _5B |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
 _FLUX = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "latent_channels": 16}
@@ -90,7 +90,7 @@ def psnr(found: Tensor, expected: Tensor) -> float:
 
 def _vae_and_latents(settings: Settings, case: Case) -> tuple[Any, Tensor]:
     channels, *axes = case.latents
-    shape = (1, channels, *(min(size, 3) if settings.tiny else size for size in axes))
+    shape = (1, channels, *(min(size, 2) if settings.tiny else size for size in axes))
     torch.manual_seed(0)
     with settings.device:
         vae = getattr(diffusers, case.kind)(**case.config | (case.tiny if settings.tiny else {})).eval()

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from surgery import formats
+from surgery.ops import pixels
 from surgery.ops.activation import activation
 from surgery.ops.expand import expand
 from surgery.ops.gemv import gemv
 from surgery.ops.norm import Norm, norm
+from surgery.ops.pixels.records import GroupNorm, Sum, Transform
 from surgery.ops.qk import QKNorm, qk_norm
 from surgery.ops.records import Epilogue, Modulation, Operand, Residual, Store, Weight
 from surgery.ops.store import dequantize
@@ -68,7 +70,7 @@ class Problem:
 
 
 def kernels(settings: Settings, results: Results) -> None:
-    for problem in _problems(settings):
+    for problem in (*_problems(settings), *_decoder_problems(settings)):
         key = ("kernels", problem.name, f"{problem.rows} x {problem.width}")
         results.attempt(key, _measure, problem, settings.device, results)
 
@@ -179,3 +181,34 @@ def _problems(settings: Settings) -> Iterator[Problem]:
         functools.partial(gemv, silu=True),
         lambda output, _: output.t(),
     )
+
+
+def _decoder_problems(settings: Settings) -> Iterator[Problem]:
+    """A picture of 1024 x 1024 pixels, at the fewest channels that a decoder has."""
+    pixel_count, device = (256 if settings.tiny else 1024**2), settings.device
+
+    def problem(name: str, width: int, terms: int, run: Callable[..., tuple]) -> Problem:
+        def make(rows: int) -> tuple:
+            tensors = torch.randn(terms, rows, width, dtype=torch.float16, device=device)
+            first = torch.randn(terms, CHECKED_ROWS, width, generator=torch.Generator().manual_seed(0))
+            tensors[:, :CHECKED_ROWS] = first
+            values, *residual = tensors.view(terms, 1, 1, -1, min(rows, 1024), width)
+            gain = torch.linspace(0.5, 1.5, width, device=device)
+            return Sum(values, gain - 1, *residual), gain
+
+        return Problem(name, pixel_count, width, make, run, first_output)
+
+    def first_output(outputs: tuple, _: tuple) -> Tensor:
+        return outputs[0].flatten(0, 3).float()
+
+    def normalize(x: Sum, gain: Tensor) -> tuple:
+        total = None if x.residual is None else torch.empty_like(x.values)
+        return pixels.transform(x, Transform(rms=True, scale=gain, silu=True), total), total
+
+    def statistics(x: Sum, gain: Tensor) -> tuple:
+        total = torch.empty_like(x.values)
+        return total, pixels.group_statistics(x, GroupNorm(32, 1e-6, gain, gain), total)
+
+    yield problem("decoder's norm", 96, 1, normalize)
+    yield problem("decoder's residual and norm", 96, 2, normalize)
+    yield problem("decoder's residual and statistics", 128, 2, statistics)
