@@ -171,6 +171,8 @@ def _obstacle_of_the_call(vae: Any, z: Tensor) -> str | None:
         return "the latents are not in the VAE's dtype"
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (z, *vae.parameters())):
         return "gradients are needed; decode under torch.no_grad() if they are not"
+    if torch.jit.is_tracing() or torch.autograd.forward_ad.unpack_dual(z).tangent is not None:
+        return "the call is traced, or differentiated in forward mode"
     if z.is_cuda and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph is being captured"
     return None

@@ -17,7 +17,7 @@ from surgery.options import keywords
 from surgery.runtime.diffusers_private import accelerate_hook, diffusers_hooks
 from surgery.runtime.hooks import is_watched
 
-MINIATURE_LIMIT = 1e-4  # the relative error in FP32, where rounding gives 1e-6
+MINIATURE_LIMIT = 1e-4  # the relative error; the references' FP32 gives 1e-6
 _NO_BEARING = frozenset([*vars(nn.Module()), "gradient_checkpointing"])
 
 
@@ -70,7 +70,7 @@ def difference(vae: Any) -> str | None:
     """Why the decoder has to run as it stands, if it does. `vae` has a design."""
     blueprint = blueprint_of(vae)
     expected, dtype = _stock_modules(blueprint), next(vae.parameters()).dtype
-    found = dict(vae.decoder.named_modules(prefix="decoder", remove_duplicate=False))
+    found = _modules_of(vae)
     for name, stock in expected.items():
         if cause := _change(found.get(name), stock, dtype):
             return f"{name} {cause}"
@@ -120,25 +120,33 @@ def _equal(found: Any, expected: Any) -> bool:
 
 @functools.cache
 def _stock_modules(blueprint: Blueprint) -> dict[str, nn.Module]:
-    return dict(blueprint.build().decoder.named_modules(prefix="decoder", remove_duplicate=False))
+    return _modules_of(blueprint.build())
+
+
+def _modules_of(vae: Any) -> dict[str, nn.Module]:
+    decoder = torch_private.children(vae).get("decoder")
+    return {} if decoder is None else dict(decoder.named_modules(prefix="decoder", remove_duplicate=False))
 
 
 @functools.cache
 @torch.inference_mode(False)
 @torch.no_grad()
 def _disagreement(blueprint: Blueprint) -> str | None:
-    """Decodes with a miniature of the VAE, by the installed diffusers and by our references."""
+    """Decodes with a miniature of the VAE, by the installed diffusers and by our references.
+
+    It is in FP64, which no setting of PyTorch's makes less precise.
+    """
     design, generator = DESIGNS[blueprint.kind.__name__], torch.Generator().manual_seed(0)
     cause = (
         f"the stock decoder of this config in diffusers {diffusers.__version__} is not the one that was fused"
     )
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            vae = blueprint.build(design.miniature).float().eval().to_empty(device="cpu")
+            vae = blueprint.build(design.miniature).double().eval().to_empty(device="cpu")
             for parameter in vae.parameters():
                 parameter.normal_(std=parameter[0].numel() ** -0.5, generator=generator)
             z = sample_latents(vae).normal_(generator=generator)
-            expected, found = vae.decode(z).sample, decode_sample(vae, z, torch.float32)
+            expected, found = vae.decode(z).sample, decode_sample(vae, z, z.dtype)
             error = ((found - expected).norm() / expected.norm()).item()
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as failure:
         return f"{cause} ({type(failure).__name__}: {failure})"

@@ -49,6 +49,17 @@ def test_other_vaes_stay_stock(on_references):
         assert explain_decoder(vae).endswith("stock decoder, because this class has no fused one")
 
 
+def test_configure_switches_a_vae_and_a_pipeline(on_references, saved):
+    pipe = surgery.load_pipeline(saved, device="cpu", decoder="stock")
+    with pytest.raises(OptionError):
+        surgery.configure(pipe, decoder="fused", gemm="none")
+    assert not is_fused(pipe)
+    surgery.configure(pipe, decoder="fused", fuse=False)
+    assert is_fused(pipe)
+    surgery.configure(pipe.vae, decoder="stock")
+    assert not is_fused(pipe)
+
+
 def test_a_bad_choice_is_refused():
     with pytest.raises(OptionError, match="decoder='fast' is not one of 'fused', 'stock'"):
         surgery.load_pipeline("nowhere", decoder="fast")
@@ -183,8 +194,11 @@ def test_it_is_fused_again_when_the_change_is_undone(exactly, monkeypatch):
     accelerate.hooks.remove_hook_from_submodules(accelerate.cpu_offload(vae, "cpu"))
     decoded(vae, z)
     assert last_call(vae) == FUSED
+    del vae.decoder
+    assert "decoder was removed" in explain_decoder(vae)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace")
 def test_gradients_autocast_and_compiling_get_the_stock_decoder(on_references, device):
     vae, stock = vaes.fused("flux", device), vaes.stock("flux", device)
     z = latents(vae).requires_grad_()
@@ -192,6 +206,8 @@ def test_gradients_autocast_and_compiling_get_the_stock_decoder(on_references, d
     torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
     assert "gradients" in last_call(vae)
     z = z.detach()
+    traced = torch.jit.trace(lambda z: decoded(vae, z), z, check_trace=False)
+    assert psnr(traced(2 * z), decoded(stock, 2 * z)) > 60 and "traced" in last_call(vae)
     with torch.autocast(device, torch.bfloat16):
         assert torch.equal(decoded(vae, z), decoded(stock, z)) and "autocast" in last_call(vae)
     compiled = torch.compile(vae.decode, backend="eager", fullgraph=True)

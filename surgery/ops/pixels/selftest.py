@@ -48,14 +48,14 @@ def transform_checks(dtype: torch.dtype, channels: int, spread: int, source: int
 
 
 def statistics_checks(dtype: torch.dtype, channels: int, groups: int) -> Iterator[Check]:
-    normal, width = _noise(), 8 * ROW // channels + 1  # two blocks to a row
-    # Each column is larger than the last, so that none can be lost or read twice unnoticed.
-    values, residual = normal(2, 2, 1, 2, width, channels) + torch.linspace(0, 4, width).view(-1, 1)
-    x = Sum(values.to(dtype, copy=True), normal(channels), residual.to(dtype, copy=True))
+    normal, half = _noise(), 4 * ROW // channels + 1  # two blocks to a row
+    # The columns grow larger, so that a block's cannot be lost or read twice unnoticed.
+    residual = normal(2, 1, 2, 2 * half, channels) + torch.linspace(0, 8, 2 * half).view(-1, 1)
     norm = GroupNorm(groups, 1e-6, normal(channels), normal(channels))
-    yield Check(
-        f"the decoder's statistics for {channels} channels", REMEDY, DENSE_LIMIT, _statistics, (x, norm)
-    )
+    name = f"the decoder's statistics for {channels} channels"
+    for folded, shape in ((False, residual.shape), (True, (2, 1, 2, half + 1, 4 * channels))):
+        x = Sum(normal(*shape).to(dtype), normal(channels), residual.to(dtype), folded)
+        yield Check(name, REMEDY, DENSE_LIMIT, _statistics, (x, norm))
 
 
 def _noise() -> Callable[..., Tensor]:
@@ -70,7 +70,7 @@ def _transformed_after(past: Tensor, x: Sum, how: Transform) -> Tensor:
 
 def _statistics(x: Sum, norm: GroupNorm) -> Tensor:
     """`x` normalized by PyTorch, from the sum, scale and shift that the op wrote."""
-    total = x.values.clone()
-    how = group_statistics(x._replace(values=total), norm, total)
+    x = x._replace(values=x.values.clone())
+    how = group_statistics(x, norm, total := x.values.new_empty(x.shape) if x.folded else x.values)
     assert how.scale is not None and how.shift is not None
     return total * how.scale[:, None, None, None] + how.shift[:, None, None, None]
