@@ -12,6 +12,7 @@ from surgery.errors import OptionError
 from surgery.ops import attention as kernels
 from surgery.ops import selftest
 from surgery.ops.attention.problem import Problem, Sparsity
+from surgery.ops.attention.selftest import shared_heads, sparse_kernels
 from surgery.ops.qk import QKNorm
 from surgery.ops.records import DENSE
 
@@ -75,7 +76,7 @@ class BoundAttention(NamedTuple):
 
 @torch.compiler.assume_constant_result
 def why_no_kernel(
-    kind: str, device: torch.device, dtype: torch.dtype, head_dim: int, lengths: bool, sparse: bool = False
+    kind: str, device: torch.device, dtype: torch.dtype, head_dim: int, lengths: bool, sparse: bool = False, sharing: int = 1
 ) -> str:
     """Empty if we have one, which has then passed its self-test. On the CPU only 8 bits need ours."""
     if device.type != "cuda":
@@ -87,6 +88,10 @@ def why_no_kernel(
     except OptionError as error:
         return str(error)
     selftest.attention_kernel(device, dtype, kind, head_dim, lengths)
+    if sharing > 1:
+        shared_heads(device, dtype, kind, head_dim, lengths, sharing)
+    if sparse:
+        sparse_kernels(device, dtype, kind, head_dim, lengths, sharing)
     return ""
 
 

@@ -18,6 +18,7 @@ from surgery.options import Options
 from surgery.runtime import graphed_forward, sparse
 from surgery.runtime.adopt import Bound, BoundBlock, binding_of
 from surgery.runtime.binding import bind_attention
+from surgery.runtime.decoder import checked_decoder, choose_decoder, vaes_of
 from surgery.runtime.diffusers_private import KeepsMergedLayers
 from surgery.runtime.linear import PackedLinear
 from surgery.runtime.loaded import (
@@ -31,14 +32,20 @@ from surgery.runtime.loaded import (
 from surgery.runtime.offload import is_offloaded
 
 
-def configure(model: Any, **changes: Any) -> None:
+def configure(model: Any, *, decoder: str | None = None, **changes: Any) -> None:
     """Changes any of `load_transformer`'s options in place. If one is refused, nothing changes.
 
     `model` is a transformer, or a pipeline, which stands for every re-packed transformer in it.
+    `decoder` is for a VAE, or a pipeline that has one.
     """
+    decoder = checked_decoder(decoder, model)
     parts = [] if isinstance(model, nn.Module) else list(filter(is_loaded, transformers_of(model).values()))
-    for part, options in [(part, checked_options(part, changes)) for part in parts or [model]]:
+    if not parts and (changes or decoder is None or not vaes_of(model)):
+        parts = [model]
+    for part, options in [(part, checked_options(part, changes)) for part in parts]:
         apply_options(part, options)
+    if decoder is not None:
+        choose_decoder(model, decoder)
 
 
 def checked_options(model: nn.Module, changes: dict[str, Any]) -> Options:

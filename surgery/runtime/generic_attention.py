@@ -156,9 +156,10 @@ class _Intercepting(TorchFunctionMode):
     def _refusal(self, kind: str, query: Tensor, key: Tensor, needs: tuple[int, bool, bool]) -> str:
         if kind != "bf16" and query.is_cuda and key.shape[2] < self.min_tokens:
             return f"fewer than {self.min_tokens:,} keys"
-        if kind == "bf16" and key.shape[1] != query.shape[1]:
+        sharing = int(query.shape[1]) // int(key.shape[1])
+        if kind == "bf16" and sharing > 1:
             return "fewer heads in K than in Q"
-        return why_no_kernel(kind, query.device, query.dtype, *needs)
+        return why_no_kernel(kind, query.device, query.dtype, *needs, sharing)
 
     def _run(
         self, kind: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, pooling: _Pooling

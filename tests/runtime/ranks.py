@@ -73,11 +73,11 @@ def compare_sparse(model, call, kind):
 
 
 def compare_all_sparse(device, with_scales):
-    subjects = [(name, "int8") for name in ("wan", "flux", "flux2", "qwen_image", "minimax_h3")]
-    for name, kind in subjects + [("flux", "fp8")] * HAS_FP8:
+    subjects = [(name, "int8") for name in ("wan", "flux2", "qwen_image", "minimax_h3")]
+    for name, kind in subjects + [("flux", "fp8" if HAS_FP8 else "int8")]:
         call = sparse.inputs(name, device)
         if kind == "int8":
-            model = sparse.build(name, device, replay_launches=False)
+            model = sparse.build(name, device, dict(num_attention_heads=2), replay_launches=False)
         else:
             options = dict(activations="bf16", gemm="cublas", attention_min_tokens=0, replay_launches=False)
             model = load(with_scales, device=device, dtype=call["hidden_states"].dtype, **options)

@@ -246,6 +246,16 @@ def test_recordings(device, monkeypatch):
     assert [binding_of(block).recordings() for block in blocks] == [2, 4, 4]
 
 
+def test_a_joined_sequence_of_the_same_length_with_more_text(monkeypatch):
+    """Its blocks' arguments look the same, so only the model's call shows that a recording does not fit."""
+    monkeypatch.setattr(replay, "pays", lambda x: True)
+    model, call = sparse.build("krea2"), sparse.inputs("krea2") | dict(encoder_attention_mask=None)
+    longer = dict(hidden_states=call["hidden_states"][:, 64:], encoder_hidden_states=torch.randn(2, TEXT + 64, 2, 64))
+    for _ in range(3):
+        outputs(model, call)
+    assert sparse.spans(model, call | longer)[-1] == (TEXT + 64, TEXT + sparse.PICTURE)
+
+
 @pytest.mark.parametrize("name", ["wan", "flux2"])
 def test_graphs(name, device):
     model, call = sparse.build(name, device, dense_steps=0.5), sparse.inputs(name, device)
@@ -257,14 +267,15 @@ def test_graphs(name, device):
     assert len(model.forward.graphs.steps) == 2
 
 
-@pytest.mark.parametrize(("name", "whole", "frames"), [("wan", False, 2), ("flux2", True, 2)])
-def test_compiled_code_has_one_form_for_each_kind_of_step(name, whole, frames):
+@pytest.mark.parametrize(("name", "whole"), [("wan", False), ("flux2", True)])
+def test_compiled_code_has_one_form_for_each_kind_of_step(name, whole):
     torch.compiler.reset()
-    model, call = sparse.build(name, dense_steps=0.5), sparse.inputs(name)
+    smaller = dict(num_layers=1) if whole else {}  # the block that is left sparse gets one joined sequence
+    model, call = sparse.build(name, config=smaller, dense_steps=0.5), sparse.inputs(name)
     expected, counter = both_kinds_of_step(model, call), CompileCounterWithBackend("eager")
     (model.compile if whole else model.compile_repeated_blocks)(fullgraph=True, backend=counter)
     assert_equal_steps(both_kinds_of_step(model, call), expected)
-    assert counter.frame_count == frames
+    assert counter.frame_count == 2
     torch.compiler.reset()
 
 

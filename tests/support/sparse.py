@@ -60,11 +60,11 @@ def larger(name, config=None, **inputs):
 
 # By name: the class, its config, and its inputs from a `generic.Noise`.
 MODELS = {
-    "wan": ("WanTransformer3DModel", tiny.wan(0, 2, 2, 64).config, wan_inputs),
-    "flux": ("FluxTransformer2DModel", tiny.flux(0, 2, 2, 1, guidance=False).config, flux_inputs),
+    "wan": ("WanTransformer3DModel", tiny.wan(0, 1, 2, 64).config, wan_inputs),
+    "flux": ("FluxTransformer2DModel", tiny.flux(0, 1, 2, 1, guidance=False).config, flux_inputs),
     "flux2": larger(
         "flux2",
-        heads(2, 128) | dict(num_layers=2, num_single_layers=1),
+        dict(num_layers=2, num_single_layers=1, mlp_ratio=1),
         hidden_states=lambda noise: noise(PICTURE, 32),
         img_ids=lambda _: grid(2, 12, 12, 1).repeat(2, 1, 1),
     ),
@@ -80,7 +80,7 @@ MODELS = {
     ),
     "qwen_image": (
         "QwenImageTransformer2DModel",
-        heads(2, 128) | dict(num_layers=2, joint_attention_dim=48),
+        heads(1, 128) | dict(num_layers=2, joint_attention_dim=48),
         lambda noise: dict(
             hidden_states=noise(PICTURE, 64),
             encoder_hidden_states=noise(TEXT, 48),
@@ -105,7 +105,7 @@ MODELS = {
     ),
     "minimax_h3": (
         "MiniMaxH3Transformer3DModel",
-        heads(2, 128)
+        heads(1, 128)
         | dict(hidden_size=128, num_layers=2, num_refiner_layers=1, ffn_dim=64, in_channels=4, text_dim=48)
         | dict(audio_in_channels=8, freq_dim=32, time_embed_hidden_dim=64, time_embed_dim=64),
         minimax_inputs,
@@ -113,15 +113,15 @@ MODELS = {
 }
 
 
-def stock(name, seed=0, **changes):
+def stock(name, **changes):
     kind, config, _ = MODELS[name]
     spec = SimpleNamespace(model_class=getattr(diffusers, kind), config=config | changes, dtype="float32")
-    return tiny.build_model(spec, seed)
+    return tiny.build_model(spec, 0)
 
 
-def build(name, device="cpu", seed=0, **options):
+def build(name, device="cpu", config=None, **options):
     """With FP8 weights and unquantized activations: in FP32 on the CPU, and in BF16 on a GPU."""
-    model = stock(name, seed)
+    model = stock(name, **config or {})
     if device != "cpu":
         torch.nn.Module.to(model, device, torch.bfloat16)
     return surgery.optimize(model, **SPARSE | dict(activations="bf16", gemm="cublas") | options)
