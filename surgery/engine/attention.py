@@ -76,7 +76,13 @@ class BoundAttention(NamedTuple):
 
 @torch.compiler.assume_constant_result
 def why_no_kernel(
-    kind: str, device: torch.device, dtype: torch.dtype, head_dim: int, lengths: bool, sparse: bool = False, sharing: int = 1
+    kind: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    lengths: bool,
+    sparse: bool = False,
+    sharing: int = 1,
 ) -> str:
     """Empty if we have one, which has then passed its self-test. On the CPU only 8 bits need ours."""
     if device.type != "cuda":

@@ -74,7 +74,7 @@ def compare_sparse(model, call, kind):
 
 def compare_all_sparse(device, with_scales):
     subjects = [(name, "int8") for name in ("wan", "flux2", "qwen_image", "minimax_h3")]
-    for name, kind in subjects + [("flux", "fp8" if HAS_FP8 else "int8")]:
+    for name, kind in [*subjects, ("flux", "fp8" if HAS_FP8 else "int8")]:
         call = sparse.inputs(name, device)
         if kind == "int8":
             model = sparse.build(name, device, dict(num_attention_heads=2), replay_launches=False)

@@ -250,7 +250,9 @@ def test_a_joined_sequence_of_the_same_length_with_more_text(monkeypatch):
     """Its blocks' arguments look the same, so only the model's call shows that a recording does not fit."""
     monkeypatch.setattr(replay, "pays", lambda x: True)
     model, call = sparse.build("krea2"), sparse.inputs("krea2") | dict(encoder_attention_mask=None)
-    longer = dict(hidden_states=call["hidden_states"][:, 64:], encoder_hidden_states=torch.randn(2, TEXT + 64, 2, 64))
+    longer = dict(
+        hidden_states=call["hidden_states"][:, 64:], encoder_hidden_states=torch.randn(2, TEXT + 64, 2, 64)
+    )
     for _ in range(3):
         outputs(model, call)
     assert sparse.spans(model, call | longer)[-1] == (TEXT + 64, TEXT + sparse.PICTURE)
