@@ -45,7 +45,10 @@ from benchmark.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "sparse_stages", "optimize", "convert", "load")
-SECTIONS += ("decoders", "sparse_h3",)
+SECTIONS += (
+    "decoders",
+    "sparse_h3",
+)
 
 
 def parse() -> argparse.Namespace:

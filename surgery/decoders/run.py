@@ -55,8 +55,8 @@ class Run:
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """With one head, among the pixels of each frame."""
-        heads = (each.flatten(2, 3).flatten(0, 1).unsqueeze(1) for each in (q, k, v))
-        return F.scaled_dot_product_attention(*heads).reshape(q.shape)
+        query, key, value = (each.flatten(2, 3).flatten(0, 1).unsqueeze(1) for each in (q, k, v))
+        return F.scaled_dot_product_attention(query, key, value).reshape(q.shape)
 
     def _prepared(self, conv: Any, x: Tensor, arrange: Callable[[Tensor], Tensor], padded: bool) -> Tensor:
         """Kept for later chunks, up to the largest input's size: that is memory which fusing has saved."""

@@ -105,7 +105,7 @@ def explain_decoder(vae: Any) -> str:
 
 
 def _choice_of(vae: Any) -> Choice | None:
-    return getattr(vae, "_surgery", None)
+    return vae._surgery if "_surgery" in vae.__dict__ else None
 
 
 @functools.cache

@@ -212,6 +212,9 @@ def test_gradients_autocast_and_compiling_get_the_stock_decoder(on_references, d
         assert torch.equal(decoded(vae, z), decoded(stock, z)) and "autocast" in last_call(vae)
     compiled = torch.compile(vae.decode, backend="eager", fullgraph=True)
     assert torch.equal(compiled(z).sample, decoded(stock, z)) and "torch.compile" in last_call(vae)
+    assert torch.equal(
+        torch.compile(stock.decode, backend="eager", fullgraph=True)(z).sample, decoded(stock, z)
+    )
     vae.decoder.compile(backend="eager")
     assert "decoder is compiled" in explain_decoder(vae)
 

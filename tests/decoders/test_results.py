@@ -178,7 +178,7 @@ def test_at_full_width(name):
     changes, dtype = FULL_WIDTH[name]
     vae = vaes.build(CONFIGS[name][0], CONFIGS[name][1] | changes, "cuda")
     torch.nn.Module.to(vae, dtype)
-    z = latents(vae, 1, 1 if name == "qwen" else 4, 21, 34)
+    z = latents(vae, 1, 1 if name == "qwen" else 4, *((85, 134) if name == "flux" else (21, 34)))
 
     def measured():
         decoded(vae, z)

@@ -14,8 +14,8 @@ from tests.ops import interpreter
 from tests.ops.compare import moved, normal
 
 FP32 = torch.float32
-# One rounding, and the error of the hardware's tanh.
-TOLERANCES = {torch.bfloat16: 2**-7, torch.float16: 2**-9, FP32: 2**-10}
+# One rounding, and the hardware's tanh, whose error of up to 2^-11 is multiplied by half of SiLU's input.
+TOLERANCES = {torch.bfloat16: 2**-7, torch.float16: 2**-9, FP32: 2**-9}
 
 
 def sum_of(shape, dtype, folded=False, spread=0, source=0):

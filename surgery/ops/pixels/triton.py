@@ -62,7 +62,8 @@ def variants(capability: int) -> Iterator[tuple[Variant]]:
 
 @functools.cache
 def _loaded(device: int, variant: Variant) -> compiler.TritonFunction:
-    return compiler.TritonFunction(*compile_for(driver.capability(device), variant), device)
+    (kernel,) = compile_for(driver.capability(device), variant)
+    return compiler.TritonFunction(kernel, device)
 
 
 def transform(
