@@ -60,7 +60,7 @@ def sparse_of(options: Options, plan: Plan, block: str, attention: str) -> Spars
         options.sparse_method,
         min_tokens(options),
         order.text,
-        order.count is not None,
+        order.picture_tokens is not None,
         bool(order.places),
     )
 
@@ -104,10 +104,10 @@ class _CallReader:
             return None
         if not torch.compiler.is_compiling() and options.dense_steps:
             pipeline_loops.warn_if_uncounted()
-        if order.count is None:
+        if order.picture_tokens is None:
             return None
         call = dict(zip(self.names, args, strict=False)) | kwargs
-        this_thread.call.picture = order.count(call)
+        this_thread.call.picture = order.picture_tokens(call)
         # In dense steps too: a step cache carries tokens over from one step to the next.
         return ((), with_picture_last(call, order.places)) if order.places else None
 

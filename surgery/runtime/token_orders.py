@@ -18,7 +18,7 @@ class TokenOrder(NamedTuple):
     text: str = "absent"  # or "first", or "last"
     # The picture's tokens, for modules that get one joined sequence. Without it, they get the two streams
     # apart, or else the picture alone.
-    count: Callable[[Arguments], int | None] | None = None
+    picture_tokens: Callable[[Arguments], int | None] | None = None
     # For a class that places its tokens by index: the argument that lists the picture's places.
     places: str = ""
 
