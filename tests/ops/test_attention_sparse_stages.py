@@ -137,7 +137,7 @@ def test_the_self_test_passes(kind, lengths, sharing):
 @pytest.mark.parametrize(
     ("capability", "stages"),
     # `surgery doctor` compiles all of them for any GPU. These are the ones that differ.
-    [(90, builds.BUILDS), (80, ["gather_keys", "attend"]), (100, ["attend"]), (120, ["attend"])],
+    [(90, builds.BUILDS), (80, ["gather_keys", "attend"]), (100, ["moments", "attend"]), (120, ["attend"])],
 )
 def test_triton_compiles_and_fits(capability, stages):
     for stage, form in builds.variants(capability):

@@ -32,7 +32,7 @@ class Build(NamedTuple):
 
 BUILDS = {
     "raster": Build(order_kernels.raster, 2),
-    "moments": Build(order_kernels.moments, 8, 64, 3),
+    "moments": Build(order_kernels.moments, 8, 64),  # Triton 3.6 cannot pipeline it for sm_100
     "basis": Build(order_kernels.basis, 8),
     "project": Build(order_kernels.project, 4, 128),
     "split_large": Build(order_kernels.split, 16, 2048),
