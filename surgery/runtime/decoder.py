@@ -101,6 +101,7 @@ def explain_decoder(vae: Any) -> str:
     else:
         first, *others = (_NAMES[dtype] for dtype in PRECISIONS[vae.dtype])
         text = f"fused decoder in {first}" + "".join(f", or in {name} past that range" for name in others)
+        text += "; but the VAE has been given a decode() that may not reach it" * ("decode" in vars(vae))
     return f"{kind}: {text}" + f"\nlast call: {choice.last}" * bool(choice.last)
 
 

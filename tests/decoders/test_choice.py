@@ -194,6 +194,8 @@ def test_it_is_fused_again_when_the_change_is_undone(exactly, monkeypatch):
     accelerate.hooks.remove_hook_from_submodules(accelerate.cpu_offload(vae, "cpu"))
     decoded(vae, z)
     assert last_call(vae) == FUSED
+    vae.decode = torch.compile(vae.decode)
+    assert "may not reach it" in explain_decoder(vae)
     del vae.decoder
     assert "decoder was removed" in explain_decoder(vae)
 
