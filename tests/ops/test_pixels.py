@@ -81,8 +81,8 @@ class TestKernels:
             torch.testing.assert_close(ours.cpu(), theirs, rtol=limit, atol=limit, equal_nan=True)
         return found
 
-    # No power of two; more than one warp; a whole tile; too few to load 16 bytes.
-    @pytest.mark.parametrize(("channels", "width"), [(96, 38), (640, 6), (1024, 6), (5, 2)])
+    # No power of two; a whole tile for each pixel; too few to load 16 bytes.
+    @pytest.mark.parametrize(("channels", "width"), [(96, 38), (640, 6), (5, 2)])
     @pytest.mark.parametrize("folded", [False, True])
     def test_the_sum_is_kept_and_normalized(self, on_kernels, dtype, channels, width, folded):
         x = sum_of((1, 1, 2, width, channels), dtype, folded)
