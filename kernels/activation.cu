@@ -1,7 +1,7 @@
 // A GEMM's epilogue as a kernel of its own, and with no option the plain quantizer:
 //
 //   y   = round(gelu_tanh(x))             GELU
-//   y   = round(residual + y * gate)      RESIDUAL, GATE
+//   y   = round(residual + y * gate)      RESIDUAL, GATE; the gate goes through SQUASH
 //   out = round(y * smoothing)            SMOOTH
 //
 // A warp covers 512 columns of ROWS rows, 16 columns a thread, and loads them all before it computes.
@@ -46,7 +46,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) activation(const __grid
     if constexpr (GELU) UNROLL for (int i = 0; i < 16; ++i) v[i] = gelu_tanh(v[i]);
     if constexpr (RESIDUAL) {
       if constexpr (GELU) round_values(v);
-      if (GATE && (r == 0 || p.gate.values.token_stride)) p.gate.load(gate, batch, first + r, column);
+      if (GATE && (r == 0 || p.gate.values.token_stride)) {
+        p.gate.load(gate, batch, p.gate.choice_of(batch, first + r), column);
+        squash<SQUASH>(gate);
+      }
       residual[r].to(other);
       UNROLL for (int i = 0; i < 16; ++i) v[i] = other[i] + (GATE ? __fmul_rn(v[i], gate[i]) : v[i]);
     }

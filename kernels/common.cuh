@@ -134,6 +134,28 @@ DEVICE float gelu_tanh(float x) {
   return fmaf(0.5f * x, tanh, 0.5f * x);
 }
 
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+DEVICE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+
+// What a gate goes through. 0 is nothing.
+constexpr int TANH = 1, SIGMOID = 2, SILU_GATE = 3;
+
+template <int KIND, int N>
+DEVICE void squash(float (&v)[N]) {
+  UNROLL for (int i = 0; i < N; ++i)
+    v[i] = KIND == TANH ? tanhf(v[i]) : KIND == SIGMOID ? sigmoid(v[i]) : KIND == SILU_GATE ? silu(v[i]) : v[i];
+}
+
+// gate = round(squash(gate)) * x, which is SwiGLU if the squash is SiLU.
+template <int KIND, int N>
+DEVICE void apply_gate(float (&gate)[N], const Packed<N>& x) {
+  float values[N];
+  x.to(values);
+  squash<KIND>(gate);
+  round_values(gate);
+  UNROLL for (int i = 0; i < N; ++i) gate[i] *= values[i];
+}
+
 // The sum over aligned groups of LANES lanes, in every lane.
 template <int LANES = 32>
 DEVICE float lane_sum(float value) {

@@ -2,6 +2,7 @@
 //
 //   y = round(w_scale[segment] * x_scale * factor * (x @ w^T) + low @ up^T + bias)     LOW_RANK
 //   store(round(gelu(y)))  GELU      or     store(round(residual + y * gate))  RESIDUAL, GATE
+//   store(round(round(silu(a)) * b))  SWIGLU, where a is the first half of each tile's channels and b the second
 //
 // x is E4M3 [rows, K] and w is E4M3 [channels, K]; channels is a multiple of 128. A LoRA's factors,
 // low and up, are 16-bit: they pass through the same ring, 64 ranks a step, into the same accumulator.
@@ -111,29 +112,40 @@ DEVICE bool prefetch_expansion(const Params& p) {
 // y is [TOKENS][128] in 16-byte chunks, placed so that neither its writers nor its readers conflict.
 DEVICE u32 y_offset(u32 token, u32 chunk) { return Y_AT + token * 256 + (chunk ^ token % 8 ^ chunk / 8) * 16; }
 
+template <int N>
+DEVICE Packed<N> load_y(u32 token, u32 chunk) {
+  Packed<N> y;
+  UNROLL for (int c = 0; c < N / 8; ++c) {
+    const auto eight = Packed<8>::load(memory + y_offset(token, chunk + c));
+    UNROLL for (int i = 0; i < 4; ++i) y.pair[4 * c + i] = eight.pair[i];
+  }
+  return y;
+}
+
 // The epilogue of one tile, by THREADS threads. A quantizing thread needs a whole block of 16;
 // otherwise 8 columns each make every access a run of full sectors.
 template <int THREADS>
 DEVICE void finish(const Params& p, const Tile& tile, u32 thread) {
-  constexpr int N = FORMAT ? 16 : 8, ROWS = THREADS * N / 128, BATCH = RESIDUAL ? 4 : 32 / N;
-  static_assert(!RESIDUAL || !FORMAT);
-  const u32 chunk = thread % (128 / N) * (N / 8), column = tile.channel + 8 * chunk, tokens = p.tokens;
+  constexpr int N = FORMAT ? 16 : 8, PER_RESULT = SWIGLU ? 2 : 1, ACROSS = 128 / PER_RESULT / N;
+  constexpr int ROWS = THREADS / ACROSS, BATCH = RESIDUAL ? 4 : 32 / N;
+  static_assert(!RESIDUAL || !(FORMAT || SWIGLU));
+  const u32 chunk = thread % ACROSS * (N / 8), column = tile.channel / PER_RESULT + 8 * chunk, tokens = p.tokens;
   const u32 height = min(u32(p.store.rows) - tile.row, TOKENS);
   const Writer writer(p.store);
   float gate[N];
-  const auto load_gate = [&](u32 row) { p.gate.load(gate, row / tokens, row % tokens, column); };
+  const auto load_gate = [&](u32 row) {
+    p.gate.load(gate, row / tokens, p.gate.choice_of(row / tokens, row % tokens), column);
+  };
   if constexpr (GATE && !PER_ROW) load_gate(0);
 
-  _Pragma("unroll 1") for (u32 first = thread / (128 / N); first < height; first += BATCH * ROWS) {
-    Packed<N> y[BATCH], residual[BATCH];
+  _Pragma("unroll 1") for (u32 first = thread / ACROSS; first < height; first += BATCH * ROWS) {
+    Packed<N> y[BATCH], residual[BATCH], second_half[BATCH];
     UNROLL for (int b = 0; b < BATCH; ++b) {
       const u32 token = min(first + b * ROWS, height - 1), row = tile.row + token;
       if constexpr (RESIDUAL)
         residual[b] = Packed<N>::load((PER_ROW ? p.residual.row(row / tokens, row % tokens) : p.residual.row(0, row)) + column);
-      UNROLL for (int c = 0; c < N / 8; ++c) {
-        const auto eight = Packed<8>::load(memory + y_offset(token, chunk + c));
-        UNROLL for (int i = 0; i < 4; ++i) y[b].pair[4 * c + i] = eight.pair[i];
-      }
+      y[b] = load_y<N>(token, chunk);
+      if constexpr (SWIGLU) second_half[b] = load_y<N>(token, chunk + 8);
     }
     UNROLL for (int b = 0; b < BATCH; ++b) {
       const u32 row = tile.row + first + b * ROWS;
@@ -141,12 +153,13 @@ DEVICE void finish(const Params& p, const Tile& tile, u32 thread) {
       float v[N], stream[N];
       y[b].to(v);
       if constexpr (GELU) UNROLL for (int i = 0; i < N; ++i) v[i] = gelu_tanh(v[i]);
+      if constexpr (SWIGLU) apply_gate<SILU_GATE>(v, second_half[b]);
       if constexpr (GATE && PER_ROW) load_gate(row);
       if constexpr (RESIDUAL) {
         residual[b].to(stream);
         UNROLL for (int i = 0; i < N; ++i) v[i] = stream[i] + (GATE ? __fmul_rn(v[i], gate[i]) : v[i]);
       }
-      writer.write(row, column, GELU || RESIDUAL ? Packed<N>::from(v) : y[b]);
+      writer.write(row, column, GELU || SWIGLU || RESIDUAL ? Packed<N>::from(v) : y[b]);
     }
   }
 }

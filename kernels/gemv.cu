@@ -27,7 +27,7 @@ DEVICE Packed<16> prepare(const u16* x, const Nvfp4Quantizer& quantize) {
   float v[16];
   load_values(v, x);
   if constexpr (SILU) {
-    UNROLL for (int i = 0; i < 16; ++i) v[i] = __fdividef(v[i], 1 + __expf(-v[i]));
+    UNROLL for (int i = 0; i < 16; ++i) v[i] = silu(v[i]);
   }
   Packed<16> out;  // pair i of each 8 holds columns i and i + 4
   if constexpr (QUANTIZE) {

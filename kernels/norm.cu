@@ -1,8 +1,9 @@
 // A norm, its affine step, AdaLN and the store:
 //
-//   out = round((normalize(x) * weight + bias) * scale + shift)     AFFINE, MODULATE
+//   out = round((normalize(x) * weight + bias) * scale + shift + stream)     AFFINE, MODULATE, SHIFT, STREAM
 //
-// With CENTRE the norm is LayerNorm, and otherwise RMSNorm.
+// With CENTRE the norm is LayerNorm, and otherwise RMSNorm. WEIGHT_OFFSET and SCALE_OFFSET are added to
+// the weight and the scale. At the end of a residual branch the scale is its gate, and goes through SQUASH.
 //
 // A block walks the rows of one sample, and a thread owns the same 16 columns in all of them, so
 // the modulation stays in registers (unless PER_TOKEN). Each warp keeps STAGES rows of its own
@@ -13,13 +14,20 @@
 constexpr int WARPS = (WIDTH + 511) / 512, THREADS = 32 * WARPS;
 static_assert(WIDTH % 16 == 0 && THREADS <= 1024);
 
+#if FLOAT_WEIGHT
+using Affine = float;
+#else
+using Affine = u16;
+#endif
+
 struct Params {
   Rows<const u16> x;
-  const float *weight, *bias;  // the bias may be null
+  const Affine *weight, *bias;  // the bias may be null
   ModulationRow shift, scale;
   i64 tokens;
   float eps;
   Store store;
+  Rows<const u16> stream;
 };
 
 // A thread's view of the ring. Copies are coalesced, so a lane reads 16-byte chunks that others
@@ -113,15 +121,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
   UNROLL for (int s = 0; s < STAGES; ++s) prefetch(s * STAGE_BYTES, blockIdx.x + s * gridDim.x);
 
   float multiplier[16] = {}, addend[16] = {};
-  const auto load_modulation = [&](u32 token) {
+  const auto load_modulation = [&](u32 choice) {
     if (!active) return;
-    if constexpr (MODULATE) p.scale.load(multiplier, batch, token, column), p.shift.load(addend, batch, token, column);
+    if constexpr (MODULATE) p.scale.load(multiplier, batch, choice, column);
+    if constexpr (SHIFT) p.shift.load(addend, batch, choice, column);
+    if constexpr (SCALE_OFFSET) UNROLL for (int i = 0; i < 16; ++i) multiplier[i] += SCALE_OFFSET;
+    squash<SQUASH>(multiplier);
     if constexpr (AFFINE) {
       float weight[16], bias[16] = {};
       load_values(weight, p.weight + column);
       if (p.bias) load_values(bias, p.bias + column);
       UNROLL for (int i = 0; i < 16; ++i) {
-        addend[i] = MODULATE ? fmaf(bias[i], multiplier[i], addend[i]) : bias[i];
+        if constexpr (WEIGHT_OFFSET) weight[i] += WEIGHT_OFFSET;
+        addend[i] = MODULATE ? fmaf(bias[i], multiplier[i], SHIFT ? addend[i] : 0) : bias[i];
         multiplier[i] = MODULATE ? weight[i] * multiplier[i] : weight[i];
       }
     }
@@ -131,8 +143,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
   writer.pad_rows();
 
   u32 stage = 0;  // in bytes
+  i64 loaded = -1;
+  u32 choice = p.scale.choice_of(batch, blockIdx.x);  // read a row ahead; it seldom changes
   for (u32 token = blockIdx.x; token < tokens; token += gridDim.x) {
-    if constexpr (PER_TOKEN) load_modulation(token);
+    if constexpr (INDEXED) {
+      if (choice != loaded) load_modulation(loaded = choice);
+      choice = p.scale.choice_of(batch, min(token + gridDim.x, tokens - 1));
+    } else if constexpr (PER_TOKEN) {
+      load_modulation(token);
+    }
+    const Packed<16> stream = STREAM && active ? Packed<16>::load(p.stream.row(batch, token) + column) : Packed<16>{};
     float v[16];
     asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 1) : "memory");
     __syncwarp();
@@ -145,6 +165,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) norm_rows(cons
     normalize(v, active, p.eps, row_means);
     if constexpr (AFFINE || MODULATE) {
       UNROLL for (int i = 0; i < 16; ++i) v[i] = fmaf(v[i], multiplier[i], addend[i]);
+    }
+    if constexpr (STREAM) {
+      float plus[16];
+      stream.to(plus);
+      UNROLL for (int i = 0; i < 16; ++i) v[i] += plus[i];
     }
     const Packed<16> out[1] = {active ? Packed<16>::from(v) : Packed<16>{}};
     const Writer to = TOKEN_SCALES ? token_writer<WARPS>(p.store, row, out) : writer;

@@ -13,32 +13,27 @@ from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import INTEGER, POINTER, Rows, address, rows, structure
 from surgery.ops import modulation, store
 from surgery.ops.checks import aligned, require
-from surgery.ops.records import PLAIN, Destination, Epilogue, Operand, Store
+from surgery.ops.gated import gated, gated_reference
+from surgery.ops.records import PLAIN, SQUASHES, Destination, Epilogue, Operand, Store
 from surgery.ops.registry import Op
 
 _BLOCK_ROWS, _BLOCK_COLUMNS = 16, 512
-_Params = structure(
-    "Params",
-    x=Rows,
-    residual=Rows,
-    gate=modulation.Row,
-    smoothing=POINTER,
-    tokens=INTEGER,
-    width=INTEGER,
-    strips=INTEGER,
-    store=store.Fields,
-)
 
 
 def activation(x: Tensor, to: Store, epilogue: Epilogue = PLAIN, smoothing: Tensor | None = None) -> Operand:
     """Stores `epilogue(x) x smoothing`, for `x` `[B, S, K]`. With neither, this is the plain quantizer."""
+    if epilogue.activation == "swiglu":
+        assert epilogue.residual is None and smoothing is None
+        return gated("silu", x, None, to)
     out = to.allocate(x, x.shape, x.dtype)
     _op.on(x)(x, epilogue, smoothing, out)
     return out.operand
 
 
 def epilogue_reference(y: Tensor, epilogue: Epilogue) -> Tensor:
-    if epilogue.activation is not None:
+    if epilogue.activation == "swiglu":
+        y = gated_reference("silu", y, None)
+    elif epilogue.activation is not None:
         y = F.gelu(y.float(), approximate="tanh").to(y.dtype)
     return y if epilogue.residual is None else epilogue.residual.added_to(y)
 
@@ -51,17 +46,21 @@ def _reference(x: Tensor, epilogue: Epilogue, smoothing: Tensor | None, out: Des
 
 
 @functools.cache
-def _kernel(form: store.Form, gelu: bool, residual: bool, gate: torch.dtype | None, smooth: bool) -> Kernel:
+def _kernel(
+    form: store.Form, gelu: bool, residual: bool, gate: modulation.Form, squash: str | None, smooth: bool
+) -> Kernel:
+    inputs = {"x": Rows, "residual": Rows, "gate": gate.fields, "smoothing": POINTER}
     return Kernel(
         "activation.cu",
         "activation",
-        _Params,
+        structure("Params", **inputs, tokens=INTEGER, width=INTEGER, strips=INTEGER, store=store.Fields),
         threads=256,
         **form.macros(),
+        **gate.macros(),
         GELU=gelu,
         RESIDUAL=residual,
-        GATE=gate is not None,
-        FLOAT_MODULATION=gate == torch.float32,
+        GATE=gate.dtype is not None,
+        SQUASH=SQUASHES.index(squash),
         SMOOTH=smooth,
     )
 
@@ -70,14 +69,14 @@ def _launch(x: Tensor, epilogue: Epilogue, smoothing: Tensor | None, out: Destin
     shape, dtype = x.shape, x.dtype
     batch, tokens, width = shape
     store.check(x, out, shape, dtype)
-    x, stream, gates, gate = aligned(x), None, None, 0
+    x, stream, gates, gate, squash = aligned(x), None, None, 0, None
     if epilogue.residual is not None:
-        stream, gates, gate = modulation.readable_residual(x, epilogue.residual, shape, dtype)
+        stream, gates, gate, squash = modulation.readable_residual(x, epilogue.residual, shape, dtype)
     if smoothing is not None:
         require(x, "The smoothing scale", smoothing, (width,), torch.int32)
         smoothing = aligned(smoothing)
     strips = -(-formats.padded_width(width + out.column % formats.TILE_COLUMNS) // _BLOCK_COLUMNS)
-    features = (epilogue.activation is not None, stream is not None, modulation.dtype_of(gates))
+    features = (epilogue.activation is not None, stream is not None, modulation.form_of(gates), squash)
     return _kernel(store.form_of(out, dtype), *features, smoothing is not None).on(x.get_device())(
         (-(-tokens // _BLOCK_ROWS) * strips, batch, 1),
         x=rows(x),
@@ -95,6 +94,7 @@ _op = Op("activation", _reference, _launch, store.WRITTEN)
 
 
 def variants() -> Iterator[Kernel]:
-    yield _kernel(store.Form(torch.bfloat16, False, "e4m3"), False, False, None, False)
-    yield _kernel(store.Form(torch.bfloat16, True, "nvfp4"), True, False, None, False)
-    yield _kernel(store.Form(torch.float16), True, True, torch.float32, True)
+    yield _kernel(store.Form(torch.bfloat16, False, "e4m3"), False, False, modulation.NONE, None, False)
+    yield _kernel(store.Form(torch.bfloat16, True, "nvfp4"), True, False, modulation.NONE, None, False)
+    yield _kernel(store.Form(torch.float16), True, True, modulation.Form(torch.float32), None, True)
+    yield _kernel(store.Form(torch.bfloat16), False, True, modulation.Form(torch.bfloat16, True), "tanh", False)

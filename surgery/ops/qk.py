@@ -16,25 +16,27 @@ from surgery.errors import KernelError
 from surgery.ops.checks import aligned, is_half, require
 from surgery.ops.registry import Op
 
+ROPES = (None, "pairs", "complex", "halves")  # numbered as in the kernel
 _Params = structure(
     "Params",
-    x=Rows,
-    value=Rows,
-    out=Rows,
-    value_out=Rows,
-    cos=Rows,
-    sin=Rows,
+    **dict.fromkeys(("x", "value", "out", "value_out", "cos", "sin"), Rows),
     weight=POINTER,
     scale=POINTER,
     eps=FLOAT,
+    places=Rows,
 )
 
 
 class QKNorm(NamedTuple):
-    """RMSNorm over groups as wide as `weight`, then RoPE on adjacent pairs within each head.
+    """RMSNorm over groups as wide as `weight`, then RoPE on the first T columns of each head.
 
-    The tables are `[S, head_dim]`, or `[B or 1, S, 1, head_dim]`. With `scales`, the result is E4M3 at
-    `scales[scale_index]`, as uint8.
+    The tables are `[S, T]` or `[B or 1, S, 1, T]`. `rope` says which columns turn together:
+
+        pairs     neighbours. The tables have a value for each column.
+        complex   neighbours. `cos` holds the cosine and the sine of each pair, and there is no `sin`.
+        halves    columns i and i + T / 2. The tables have a value for each column.
+
+    With `scales`, the result is E4M3 at `scales[scale_index]`, as uint8.
     """
 
     weight: Tensor
@@ -44,21 +46,52 @@ class QKNorm(NamedTuple):
     sin: Tensor | None = None
     scales: Tensor | None = None
     scale_index: int = 0
+    rope: str = "pairs"
+    turned: int = 0  # T, if it is not the whole head
+    origin: int = 0  # the token of the tables' first row
+    weight_offset: int = 0  # is added to the weight
 
     def applied_to(self, x: Tensor, first: int = 0) -> Tensor:
         """`x` is `[B, S, H x head_dim]`, and holds the tokens from `first` on."""
-        groups = x.unflatten(-1, (-1, self.weight.numel()))
-        y = torch.rms_norm(groups, groups.shape[-1:], self.weight.to(x.dtype), self.eps).flatten(-2)
-        if self.cos is not None and self.sin is not None:
-            shape = (_samples(self.cos, x, self.head_dim, first), -1, 1, self.head_dim)
-            cos, sin = (table.reshape(shape)[:, first : first + x.shape[1]] for table in (self.cos, self.sin))
+        groups, weight = x.unflatten(-1, (-1, self.weight.numel())), self.weight
+        if self.weight_offset or weight.dtype != x.dtype:
+            groups, weight = groups.float(), weight.float() + self.weight_offset
+        y = torch.rms_norm(groups, groups.shape[-1:], weight, self.eps).flatten(-2).to(x.dtype)
+        if self.cos is not None:
             heads = y.unflatten(-1, (-1, self.head_dim)).float()
-            turned = torch.stack([-heads[..., 1::2], heads[..., 0::2]], -1).flatten(-2)
-            y = (heads * cos + turned * sin).flatten(-2).to(x.dtype)
+            y = self._rotated(heads, self.tables(x, first)).flatten(-2).to(x.dtype)
         if self.scales is None:
             return y
         scale = formats.from_bits(self.scales)[self.scale_index : self.scale_index + 1]
         return formats.encode_e4m3(y.float() / scale)
+
+    def tables(self, x: Tensor, first: int) -> list[Tensor]:
+        """Views `[B or 1, S, 1, T]` of those rows of the one or two tables that `x`'s tokens need."""
+        given = [table for table in (self.cos, self.sin) if table is not None]
+        (batch, tokens, _), start, shape = x.shape, first - self.origin, given[0].shape
+        if [table.shape for table in given] != [shape] * (1 if self.rope == "complex" else 2):
+            raise KernelError(f"RoPE's tables are {' and '.join([str(list(t.shape)) for t in given])}")
+        samples, positions, heads, width = (1, shape[0], 1, shape[1]) if len(shape) == 2 else (1, 1, 1, *shape)[-4:]
+        turned = self.turned or self.head_dim
+        fits = heads == 1 and width == turned and turned <= self.head_dim and turned % 2 == 0
+        if not fits or (samples != 1 and samples != batch) or not 0 <= start <= positions - tokens:
+            raise KernelError(
+                f"RoPE needs {start + tokens} positions of {turned} for 1 or {batch} samples, "
+                f"but has {list(shape)}"
+            )
+        return [table.reshape(samples, positions, 1, turned)[:, start : start + tokens] for table in given]
+
+    def _rotated(self, heads: Tensor, tables: list[Tensor]) -> Tensor:
+        if self.rope == "complex":
+            tables = [tables[0][..., part::2].repeat_interleave(2, -1) for part in (0, 1)]
+        (cos, sin), turned = tables, tables[0].shape[3]
+        x = heads[..., :turned]
+        if self.rope == "halves":
+            others = torch.cat([-x[..., turned // 2 :], x[..., : turned // 2]], -1)
+        else:
+            others = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
+        x = x * cos + others * sin
+        return x if turned == self.head_dim else torch.cat([x, heads[..., turned:]], -1)
 
 
 def qk_norm(
@@ -68,42 +101,59 @@ def qk_norm(
     first: int = 0,
     value: Tensor | None = None,
     value_out: Tensor | None = None,
+    places: Tensor | None = None,
 ) -> None:
-    """Writes `out` from token `first` on. `value` is copied to the same tokens of `value_out`."""
-    _op.on(x)(x, how, out, first, value, value_out)
+    """Writes `out` from token `first` on. `value` is copied to the same tokens of `value_out`.
+
+    With `places`, as `key_places` gives them for all of `out`, each token goes to its place instead.
+    """
+    _op.on(x)(x, how, out, first, value, value_out, places)
 
 
-def _samples(table: Tensor, x: Tensor, head_dim: int, first: int) -> int:
-    """How many samples have a table of their own: one, or all."""
-    shape, (batch, tokens, _) = table.shape, x.shape
-    samples, positions, heads, width = (
-        (1, shape[0], 1, shape[1]) if len(shape) == 2 else (1, 1, 1, *shape)[-4:]
-    )
-    if (samples != 1 and samples != batch) or positions < first + tokens or heads != 1 or width != head_dim:
-        raise KernelError(
-            f"RoPE needs {first + tokens} positions of {head_dim} for 1 or {batch} samples, "
-            f"but has {list(shape)}"
-        )
-    return samples
+def put_tokens(out: Tensor, x: Tensor, first: int, places: Tensor | None) -> None:
+    if places is None:
+        out.narrow(1, first, x.shape[1]).copy_(x)
+    else:
+        out.scatter_(1, places.narrow(1, first, x.shape[1]).long()[..., None].expand_as(x), x)
 
 
 def _reference(
-    x: Tensor, how: QKNorm, out: Tensor, first: int, value: Tensor | None, value_out: Tensor | None
+    x: Tensor,
+    how: QKNorm,
+    out: Tensor,
+    first: int,
+    value: Tensor | None,
+    value_out: Tensor | None,
+    places: Tensor | None,
 ) -> None:
-    out[:, first : first + x.shape[1]] = how.applied_to(x, first)
+    put_tokens(out, how.applied_to(x, first), first, places)
     if value is not None and value_out is not None:
-        value_out[:, first : first + x.shape[1]] = value
+        put_tokens(value_out, value, first, places)
+
+
+def takes_heads(width: int, group: int, head_dim: int) -> bool:
+    whole_heads = head_dim % 8 == 0 and width % head_dim == 0
+    return whole_heads and (group == width or (group == head_dim and 256 % group == 0))
+
+
+class _Steps(NamedTuple):
+    """The kernel's switches."""
+
+    rope: str | None = None
+    turned: int = 0
+    quantize: bool = False
+    value: bool = False
+    placed: bool = False
+    float_weight: bool = False
+    weight_offset: int = 0
 
 
 @functools.cache
-def _kernel(
-    dtype: torch.dtype, width: int, group: int, head_dim: int, rope: bool, quantize: bool, value: bool
-) -> Kernel:
-    whole_heads = head_dim % 8 == 0 and width % head_dim == 0
-    if not whole_heads or (group != width and (group != head_dim or 256 % group)):
+def _kernel(dtype: torch.dtype, width: int, group: int, head_dim: int, steps: _Steps) -> Kernel:
+    if not takes_heads(width, group, head_dim) or (steps.rope == "halves" and (group != head_dim or 256 % group)):
         raise KernelError(
             f"Cannot normalize groups of {group} in {width} columns with heads of {head_dim}: heads must be "
-            "a multiple of 8 wide, and a power of two up to 256 if each has its own norm"
+            "a multiple of 8 wide, and a power of two up to 256 if each has its own norm, as RoPE in halves needs"
         )
     threads = formats.round_up(-(-width // 32), math.lcm(32, head_dim // 8))
     return Kernel(
@@ -116,65 +166,79 @@ def _kernel(
         GROUP=group,
         HEAD_DIM=head_dim,
         HALF=is_half(dtype),
-        ROPE=rope,
-        QUANTIZE=quantize,
-        VALUE=value,
+        ROPE=ROPES.index(steps.rope),
+        TURNED=steps.turned or head_dim,
+        QUANTIZE=steps.quantize,
+        VALUE=steps.value,
+        PLACED=steps.placed,
+        FLOAT_WEIGHT=steps.float_weight,
+        WEIGHT_OFFSET=steps.weight_offset,
     )
 
 
 def _launch(
-    x: Tensor, how: QKNorm, out: Tensor, first: int, value: Tensor | None, value_out: Tensor | None
+    x: Tensor,
+    how: QKNorm,
+    out: Tensor,
+    first: int,
+    value: Tensor | None,
+    value_out: Tensor | None,
+    places: Tensor | None,
 ) -> Launched | None:
-    weight, eps, head_dim, cos, sin, scales, scale_index = how
-    (batch, tokens, width), dtype, group = x.shape, x.dtype, weight.numel()
-    x, weight = aligned(x), aligned(weight if weight.dtype == dtype else weight.to(dtype))
-    require(x, "The norm's weight", weight, (group,), dtype)
-    optional: dict[str, Any] = {}
-    if cos is not None and sin is not None:
-        if sin.shape != cos.shape:
-            raise KernelError(f"RoPE's tables are {list(cos.shape)} and {list(sin.shape)}")
-        samples, cos, sin = _samples(cos, x, head_dim, first), _readable(cos, x), _readable(sin, x)
-        start, step = 4 * first * head_dim, cos.numel() // samples if samples > 1 else 0
-        optional["cos"] = Rows(cos.data_ptr() + start, step, head_dim)
-        optional["sin"] = Rows(sin.data_ptr() + start, step, head_dim)
+    (batch, tokens, width), dtype, weight, scales = x.shape, x.dtype, how.weight, how.scales
+    x, weight = aligned(x), aligned(weight if weight.dtype == dtype else weight.float())
+    require(x, "The norm's weight", weight, (weight.numel(),), weight.dtype)
+    tables = [] if how.cos is None else [_readable(table, x) for table in how.tables(x, first)]
+    optional: dict[str, Any] = {
+        name: Rows(table.data_ptr(), table.stride(0) * (len(table) > 1), table.stride(1))
+        for name, table in zip(("cos", "sin"), tables, strict=False)
+    }
     if scales is not None:
-        require(x, "The scales", scales, (max(len(scales), scale_index + 1),), torch.int32)
-        optional["scale"] = scales.data_ptr() + 4 * scale_index
+        require(x, "The scales", scales, (max(len(scales), how.scale_index + 1),), torch.int32)
+        optional["scale"] = scales.data_ptr() + 4 * how.scale_index
+    if places is not None:
+        require(x, "The keys' places", places, (batch, out.shape[1]), torch.int32)
+        optional["places"] = Rows(places.data_ptr() + 4 * first * places.stride(1), *places.stride())
     if value is not None and value_out is not None:
         require(x, "V", value, x.shape, dtype)
+        require(x, "The joined V", value_out, out.shape, dtype)
         value = aligned(value)
-        optional["value"], optional["value_out"] = rows(value), _bytes_from(x, value_out, first, dtype)
-    kernel = _kernel(
-        dtype, width, group, head_dim, "cos" in optional, "scale" in optional, "value" in optional
+        optional["value"], optional["value_out"] = rows(value), _bytes_from(x, value_out, first, dtype, places)
+    steps = _Steps(
+        *((how.rope, tables[0].shape[3]) if tables else (None, 0)),
+        *(name in optional for name in ("scale", "value", "places")),
+        weight.dtype == torch.float32,
+        how.weight_offset,
     )
-    result = _bytes_from(x, out, first, dtype if scales is None else torch.uint8)
-    return kernel.on(x.get_device())(
-        (tokens, batch, 1), x=rows(x), out=result, weight=weight.data_ptr(), eps=eps, **optional
+    result = _bytes_from(x, out, first, dtype if scales is None else torch.uint8, places)
+    return _kernel(dtype, width, weight.numel(), how.head_dim, steps).on(x.get_device())(
+        (tokens, batch, 1), x=rows(x), out=result, weight=weight.data_ptr(), eps=how.eps, **optional
     )
 
 
 def _readable(table: Tensor, x: Tensor) -> Tensor:
+    """The kernel reads rows of an odd width value by value, and the others 16 bytes at a time."""
     if table.dtype != torch.float32 or table.get_device() != x.get_device():
         table = table.to(x.device, torch.float32)
-    if table.is_contiguous() and not table.data_ptr() & 15:
-        return table
-    return table.clone(memory_format=torch.contiguous_format)
+    return table if table.shape[3] % 8 and table.stride(3) == 1 else aligned(table)
 
 
-def _bytes_from(x: Tensor, out: Tensor, first: int, dtype: torch.dtype) -> Any:
-    """`Rows` of `out` from token `first` on, with strides in bytes."""
+def _bytes_from(x: Tensor, out: Tensor, first: int, dtype: torch.dtype, places: Tensor | None) -> Any:
+    """`Rows` of `out`, with strides in bytes. They start at token `first`, unless there are `places`."""
     (batch, tokens, width), length = x.shape, out.shape[1]
     require(x, "The result", out, (batch, max(length, first + tokens), width), dtype)
     if first < 0 or not out.is_contiguous():
         raise KernelError(f"The result must be contiguous, and its first token {first} not negative")
     size = width * dtype.itemsize
-    return Rows(out.data_ptr() + first * size, length * size, size)
+    return Rows(out.data_ptr() + first * size * (places is None), length * size, size)
 
 
 _op = Op("qk_norm", _reference, _launch, ("out", "value_out"))
 
 
 def variants() -> Iterator[Kernel]:
-    yield _kernel(torch.bfloat16, 5120, 5120, 128, True, True, False)
-    yield _kernel(torch.bfloat16, 3072, 128, 128, True, False, True)
-    yield _kernel(torch.float16, 1536, 1536, 128, False, False, False)
+    yield _kernel(torch.bfloat16, 5120, 5120, 128, _Steps("pairs", quantize=True))
+    yield _kernel(torch.bfloat16, 3072, 128, 128, _Steps("pairs", value=True))
+    yield _kernel(torch.bfloat16, 1536, 128, 128, _Steps("complex", 128, False, True, True, True, 1))
+    yield _kernel(torch.bfloat16, 7168, 128, 128, _Steps("halves", 96))
+    yield _kernel(torch.float16, 1536, 1536, 128, _Steps())

@@ -31,13 +31,18 @@ def _reference(x: Tensor, out: Destination) -> None:
     store.write_reference(x, out)
 
 
-@functools.cache
-def _kernel(form: store.Form, width: int) -> Kernel:
+def row_in_one_block(width: int) -> tuple[int, int]:
+    """The threads that hold a row in their registers, and the runs of 16 columns that each has."""
     if width > MAX_WIDTH:
-        raise KernelError(f"Scales are computed for widths up to {MAX_WIDTH}, not {width}")
+        raise KernelError(f"A kernel holds rows of up to {MAX_WIDTH} columns, not {width}")
     runs = formats.padded_width(width) // formats.BLOCK
     chunks = 2 if runs <= 512 else 4
-    threads = formats.round_up(-(-runs // chunks), 32)
+    return formats.round_up(-(-runs // chunks), 32), chunks
+
+
+@functools.cache
+def _kernel(form: store.Form, width: int) -> Kernel:
+    threads, chunks = row_in_one_block(width)
     macros = {"THREADS": threads, "CHUNKS": chunks, **form.macros()}
     return Kernel("quantize_tokens.cu", "quantize_tokens", _Params, threads=threads, **macros)
 

@@ -6,6 +6,7 @@ A tensor of scales is int32 and holds FP32 bits. Kp is K padded with zeros to a 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
@@ -102,29 +103,42 @@ class Store(NamedTuple):
 DENSE = Store()
 
 
+# What a gate may go through, numbered as in common.cuh.
+SQUASHES = (None, "tanh", "sigmoid", "silu")
+
+
+def squashed(squash: str | None, gate: Tensor) -> Tensor:
+    return gate if squash is None else {"tanh": torch.tanh, "sigmoid": torch.sigmoid, "silu": F.silu}[squash](gate)
+
+
 class Modulation(NamedTuple):
-    """AdaLN's rows: `values + table`, added in FP32. Scale rows already hold their `1 +`."""
+    """AdaLN's rows: `values + table`, added in FP32."""
 
     values: Tensor  # [B, R, D], or [B, S, R, D] per token; FP32 or the model's dtype
     table: Tensor | None = None  # int32 [R, D]
+    picks: Tensor | None = None  # integers [B or 1, S]: for each token, one of `values` [B or 1, C, R, D]
 
-    def row(self, index: int) -> Tensor:
+    def row(self, number: int) -> Tensor:
         """FP32 `[B, 1 or S, D]`."""
-        row = self.values[..., index, :].float()
+        row = self.values[..., number, :].float()
         if self.table is not None:
-            row = row + formats.from_bits(self.table)[index]
+            row = row + formats.from_bits(self.table)[number]
+        if self.picks is not None:
+            shape = max(len(row), len(self.picks)), -1, row.shape[2]
+            return row.expand(shape).gather(1, self.picks.long()[..., None].expand(shape))
         return row if row.ndim == 3 else row.unsqueeze(1)
 
 
 class Residual(NamedTuple):
-    """Adds a result `y` to the stream: `stream + y x modulation.row(gate)`, or a plain sum."""
+    """Adds a result `y` to the stream: `stream + y x squash(modulation.row(gate))`, or a plain sum."""
 
     stream: Tensor
     modulation: Modulation | None = None
     gate: int = 0
+    squash: str | None = None
 
     def added_to(self, y: Tensor) -> Tensor:
-        gated = y if self.modulation is None else y * self.modulation.row(self.gate)
+        gated = y if self.modulation is None else y * squashed(self.squash, self.modulation.row(self.gate))
         return (self.stream + gated).to(self.stream.dtype)
 
 
@@ -153,8 +167,12 @@ class LowRank(NamedTuple):
 class Epilogue(NamedTuple):
     """What follows a product, before the store. Each step rounds to the model's dtype."""
 
-    activation: str | None = None  # "gelu", in its tanh form
+    activation: str | None = None  # "gelu" in its tanh form, or "swiglu" on halves that take turns
     residual: Residual | None = None
+
+    def width(self, columns: int) -> int:
+        """Of the result, for a product with that many."""
+        return columns // 2 if self.activation == "swiglu" else columns
 
 
 PLAIN = Epilogue()

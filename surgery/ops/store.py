@@ -140,6 +140,14 @@ def fields(out: Destination, rows: int, width: int) -> Any:
     return store
 
 
+def owes_padding(out: Destination, width: int) -> bool:
+    """Whether the producer of these `width` columns also has to write zeros after them."""
+    if out.codes is None:
+        return False
+    end = out.column + width
+    return _last_column(end, out.codes.shape[-1] * (1 if out.block_scales is None else 2)) != end
+
+
 def _last_column(end: int, padded_width: int) -> int:
     return padded_width if padded_width - end < formats.TILE_COLUMNS else end
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from surgery.cuda.driver import architecture
 from surgery.cuda.nvrtc import Kernel
 from surgery.errors import KernelError, OptionError
-from surgery.ops import activation, expand, gemv, norm, qk, quantize_tokens
+from surgery.ops import activation, expand, gated, gemv, key_places, norm, qk, quantize_tokens
 from surgery.ops.attention import hopper as attention_hopper
 from surgery.ops.attention import inputs as attention_inputs
 from surgery.ops.gemm import hopper as gemm_hopper
@@ -15,8 +15,10 @@ from surgery.ops.gemm import hopper as gemm_hopper
 _CUDA_OPS = (
     norm,
     activation,
+    gated,
     quantize_tokens,
     qk,
+    key_places,
     expand,
     gemv,
     gemm_hopper,

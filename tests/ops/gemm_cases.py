@@ -11,7 +11,7 @@ from surgery.ops.store import write_reference
 from tests.support.gpu import needs_fp8
 
 INPUT_AMAX = 5.0
-GELU = Epilogue("gelu")
+GELU, SWIGLU = Epilogue("gelu"), Epilogue("swiglu")
 # (format of the input, format of the weight)
 ROUTES = [("e4m3", "nvfp4"), ("e4m3", "fp8"), ("nvfp4", "nvfp4"), (None, "nvfp4"), (None, "fp8")]
 
@@ -78,10 +78,14 @@ def make_uncalibrated_case(route, shape, columns, dtype):
     """Tokens of many sizes, with a scale for each. An FP8 weight has one for each row."""
     weight = make_weight(columns, shape[-1], dtype, route[1])
     if route[1] == "fp8":
-        scales = formats.from_bits(weight.scale) * (0.5 + torch.rand(columns))
-        weight = weight._replace(scale=formats.to_bits(scales), uniform=False)
+        weight = with_row_scales(weight)
     values = (torch.randn(shape) * (0.25 + 2 * torch.rand(*shape[:2], 1))).to(dtype)
     return Operand(values) if route[0] is None else quantized(values, Store(route[0], dense=False)), weight
+
+
+def with_row_scales(weight):
+    scales = formats.from_bits(weight.scale)[:1] * (0.5 + torch.rand(len(weight.codes)))
+    return weight._replace(scale=formats.to_bits(scales), uniform=False)
 
 
 def make_store(format, dense=False, amax=4.0):
@@ -142,7 +146,7 @@ def check(device, x, weight, dtype, backend="auto", **options):
 
 def reference(x, weight, dtype, epilogue=PLAIN, to=DENSE, low_rank=None):
     """Calls the registered CPU op itself, so that it stays the reference when `Gemm` is redirected."""
-    out = to.allocate(x.data, (*x.data.shape[:2], weight.codes.shape[0]), dtype)
+    out = to.allocate(x.data, (*x.data.shape[:2], epilogue.width(len(weight.codes))), dtype)
     gemm._op.dispatch(x, weight, low_rank, epilogue, out, None, dtype, "reference", False)
     return out.operand
 

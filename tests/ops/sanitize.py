@@ -5,7 +5,7 @@ compute-sanitizer --tool memcheck --report-api-errors no python -m tests.ops.san
 
 Likewise racecheck, and synccheck with `--num-cuda-barriers 1024`. The API errors left out are
 cuda-bindings asking the driver for functions that it may not have. Arguments name the parts to run:
-producers, weights, attentions and products.
+producers, gates_and_masks, weights, attentions and products.
 """
 
 import itertools
@@ -16,7 +16,9 @@ import torch
 from surgery.ops.activation import activation
 from surgery.ops.attention import attention, run_portable
 from surgery.ops.expand import expand
+from surgery.ops.gated import gated
 from surgery.ops.gemv import gemv
+from surgery.ops.key_places import key_places
 from surgery.ops.norm import Norm, norm
 from surgery.ops.qk import QKNorm, qk_norm
 from surgery.ops.quantize_tokens import quantize_tokens
@@ -24,6 +26,7 @@ from surgery.ops.records import DENSE, Store
 from tests.ops.compare import FORMS, modulation, normal, store_for
 from tests.ops.gemm_cases import (
     GELU,
+    SWIGLU,
     added_to,
     linear,
     make_case,
@@ -54,7 +57,7 @@ def producers(device):
         activation(x, store, added_to(x, rows, 5))
         if form == "dense":
             norm(x, Norm("rms_norm", 1e-6, weight), store)
-            norm(x, Norm("layer_norm", 1e-6, weight, weight), store)
+            norm(x, Norm("layer_norm", 1e-6, weight.float(), weight.float()), store)
             activation(x, store, added_to(x), weight.float().view(torch.int32))
 
     x, scale = move((normal(2, 77, 384), store_for("e4m3").scale), device)
@@ -66,6 +69,29 @@ def producers(device):
             qk_norm(x, how, torch.empty_like(values), 3, x, values)
         else:
             qk_norm(x, how, out, 3)
+
+
+def gates_and_masks(device):
+    x, weight, picks = move((normal(2, 77, 384), normal(384), torch.arange(77)[None] % 3), device)
+    rows = move(modulation(1, 3, 384, dtype=FP32), device)._replace(picks=picks)
+    for store in (*map(store_for, FORMS), Store("e4m3"), Store("nvfp4")):
+        store = move(store, device)
+        gated("sigmoid", x[..., :336], x[..., 48:], store)
+        gated("silu", x, None, store)
+        norm(x, Norm("rms_norm", 1e-6, weight, None, rows, None, 1, 1, 1), store)
+    norm(x, Norm("rms_norm", 1e-6, weight, None, rows, None, 2, squash="tanh", stream=x), DENSE)
+    activation(x, DENSE, added_to(x, rows, 5, "sigmoid"))
+
+    places = key_places(x[:, :30, 0] > 0, 80).places
+    for rope, turned in (("complex", 128), ("halves", 96), ("halves", 18), ("pairs", 20)):
+        table = move(normal(77, turned).float(), device)
+        how = QKNorm(weight[:128].float(), 1e-6, 128, table, None if rope == "complex" else table)
+        qk_norm(x, how._replace(rope=rope, turned=turned, origin=3), x.new_empty(2, 80, 384), 3, x, x.new_empty(2, 80, 384), places)
+    operand, layer = move(make_case(("e4m3", "nvfp4"), (2, 77, 336), 384, BF16), device)
+    for backend in ("fixed", "triton"):
+        for store in (DENSE, store_for("e4m3")):
+            linear(operand, layer, BF16, backend, epilogue=SWIGLU, to=move(store, device))
+        linear(operand, layer, BF16, backend, epilogue=added_to(x, rows, 5))
 
 
 def weights(device):
@@ -93,13 +119,13 @@ def attentions(device):
 
 
 def products(device):
-    gated = move(added_to(normal(2, 129, 256), modulation(2, 256, dtype=FP32), 5), device)
+    residual = move(added_to(normal(2, 129, 256), modulation(2, 256, dtype=FP32), 5), device)
     low_rank = move(make_low_rank(2, 129, 256, 8, 1, BF16), device)
     for form, backend in (("e4m3", "fixed"), ("e4m3", "triton"), ("nvfp4", "triton")):
         x, weight = move(make_case((form, "nvfp4"), (2, 129, 336), 256, BF16, gains=(1.0, 2.0)), device)
         linear(x, weight, BF16, backend, epilogue=GELU, to=move(store_for(form), device))
-        linear(x, weight, BF16, backend, epilogue=gated)
-        linear(x, weight, BF16, backend, epilogue=gated, low_rank=low_rank)
+        linear(x, weight, BF16, backend, epilogue=residual)
+        linear(x, weight, BF16, backend, epilogue=residual, low_rank=low_rank)
     # An input with no scale; then two tiles a block.
     for route, shape, columns in (
         ((None, "nvfp4"), (1, 77, 336), 144),
@@ -113,7 +139,7 @@ def products(device):
     replay()
 
 
-WORKLOADS = {launches.__name__: launches for launches in (producers, weights, attentions, products)}
+WORKLOADS = {launches.__name__: launches for launches in (producers, gates_and_masks, weights, attentions, products)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or WORKLOADS:

@@ -33,6 +33,7 @@ from tests.ops.compare import assert_equal, opcheck
 from tests.ops.gemm_cases import (
     GELU,
     ROUTES,
+    SWIGLU,
     added_to,
     assert_agree,
     check,
@@ -48,6 +49,7 @@ from tests.ops.gemm_cases import (
     poisoned,
     quantized,
     reference,
+    with_row_scales,
 )
 from tests.support.gpu import HAS_FP8, STANDS_IN, needs_fp8
 
@@ -260,6 +262,28 @@ class TestBackends:
             rows = Modulation(values, bits)
         check(device, x, weight, dtype, backend, epilogue=added_to(stream, rows, 2))
 
+    @pytest.mark.parametrize(("route", "format"), [(ROUTES[0], "e4m3"), (ROUTES[2], "nvfp4"), (ROUTES[4], None)])
+    def test_swiglu_beside_another_producer(self, device, dtype, backend, route, format):
+        x, weight = make_case(route, (2, 77, 336), 384, dtype)
+        store = poisoned(make_store(format, dense=True), (2, 77, 256), dtype)._replace(column=64)
+        store.into.dense[..., :64] = 1
+        check(device, x, with_row_scales(weight), dtype, backend, epilogue=SWIGLU, to=store)
+
+    def test_swiglu_with_token_scales(self, device, dtype, backend):
+        x, weight = make_uncalibrated_case(USUAL_ROUTE, (1, 140, 128), 256, dtype)
+        check(device, x, weight, dtype, backend, epilogue=SWIGLU)
+
+    def test_the_last_producer_writes_the_padding(self, device, dtype, backend):
+        x, weight = make_case(USUAL_ROUTE, (1, 40, 64), 128, dtype)
+        store = poisoned(make_store("e4m3"), (1, 40, 160), dtype)._replace(column=32)
+        assert not check(device, x, weight, dtype, backend, epilogue=GELU, to=store).codes[..., 160:].any()
+
+    @pytest.mark.parametrize("squash", [None, "sigmoid"])
+    def test_each_token_picks_its_gate(self, device, dtype, backend, squash):
+        x, weight = make_case(USUAL_ROUTE, (2, 77, 64), 256, dtype)
+        gates = Modulation(torch.randn(1, 5, 3, 256), picks=torch.randint(5, (1, 77)))
+        check(device, x, weight, dtype, backend, epilogue=added_to(torch.randn(2, 77, 256).to(dtype), gates, 2, squash))
+
     def test_strided_and_misaligned_input(self, device, dtype, backend):
         weight = make_weight(64, 128, dtype)
         wide = torch.randn(2, 50, 400).to(dtype)
@@ -318,7 +342,7 @@ class TestKernel:
     def run(device, route, x, weight, dtype, tiling, epilogue=PLAIN, to=DENSE):
         from surgery.ops.gemm.methods import Method
 
-        out = move(to, device).allocate(move(x.data, device), (*x.data.shape[:2], len(weight.codes)), dtype)
+        out = move(to, device).allocate(move(x.data, device), (*x.data.shape[:2], epilogue.width(len(weight.codes))), dtype)
         call = Call(move(x, device), move(weight, device), None, move(epilogue, device), out, dtype)
         Method(route, tiling, True).run(checked(call))
         expected = reference(x, weight, dtype, epilogue, to)
@@ -340,6 +364,8 @@ class TestKernel:
         self.run(device, route, x, weight, dtype, tiling)
         self.run(device, route, x, weight, dtype, tiling, epilogue=GELU, to=store)
         self.run(device, route, x, weight, dtype, tiling, added_to(stream, gates, 2))
+        x, weight = make_case(USUAL_ROUTE, (1, rows // 4, 64), columns // 128 * 128 + 128, dtype)
+        self.run(device, route, x, with_row_scales(weight), dtype, tiling, epilogue=SWIGLU, to=store)
 
     def test_block_scaled_kernel(self, device, dtype):
         """Before Blackwell only the dot is emulated: loads, scale addressing and epilogue are real."""
@@ -352,6 +378,8 @@ class TestKernel:
         # Two tiles of scales each way, with shared memory to spare for the decoded operands.
         tiling = triton.Tiling(128, 256, 64, 8, 2, 16)
         self.run(device, "nvfp4", x, weight, dtype, tiling, epilogue=GELU, to=store)
+        x, weight = make_case(NVFP4_MODE, (1, 150, 128), 384, dtype)
+        self.run(device, "nvfp4", x, with_row_scales(weight), dtype, tiling, SWIGLU, make_store("nvfp4"))
         self.run(
             device, "nvfp4", *make_uncalibrated_case(NVFP4_MODE, (2, 150, 336), 336, dtype), dtype, tiling
         )

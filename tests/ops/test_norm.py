@@ -4,8 +4,9 @@ import torch.nn.functional as F
 
 from surgery import formats
 from surgery.errors import KernelError
+from surgery.ops.activation import activation
 from surgery.ops.norm import MAX_WIDTH, Norm, norm
-from surgery.ops.records import DENSE, Modulation
+from surgery.ops.records import DENSE, Epilogue, Modulation, Residual, Store
 from tests.ops.compare import (
     DTYPES,
     FORMS,
@@ -121,3 +122,42 @@ def test_opcheck(device):
     out = store.allocate(x, x.shape, x.dtype)
     out.codes.zero_(), out.block_scales.zero_()
     assert opcheck("norm", x, how, out)
+
+
+def rms(x, weight):
+    return torch.rms_norm(x.float(), x.shape[2:], weight.float(), 1e-5)
+
+
+@pytest.mark.parametrize("shift", [None, 3])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_offsets_are_added_to_the_weight_and_the_scale(device, shift, dtype):
+    x, weight, values = normal(2, 77, 336), 0.2 * normal(336, dtype=dtype), 0.3 * normal(2, 6, 336)
+    how = Norm("rms_norm", 1e-5, weight, None, Modulation(values), shift, 4, weight_offset=1, scale_offset=1)
+    expected = rms(x, weight.float() + 1) * (1 + values[:, None, 4].float())
+    expected = expected if shift is None else expected + values[:, None, 3]
+    assert_rounds_alike(norm(*moved((x, how), device), Store()).dense.cpu(), expected.to(x.dtype))
+
+
+@pytest.mark.parametrize("squash", [None, "tanh", "sigmoid"])
+def test_it_ends_a_residual_branch(device, squash):
+    y, stream, weight = normal(2, 601, 336), normal(2, 700, 336)[:, 99:], 1 + 0.2 * normal(336)
+    values = 2 * normal(2, 4, 336).float()
+    gate = getattr(values, squash)() if squash else values
+    rows = Modulation(values) if squash else None
+    how = Norm("rms_norm", 1e-5, weight, None, rows, None, 1, squash=squash, stream=stream)
+    expected = stream + rms(y, weight) * (gate[:, None, 1] if squash else 1)
+    assert_rounds_alike(norm(*moved((y, how), device), Store()).dense.cpu(), expected.to(y.dtype))
+
+
+@pytest.mark.parametrize(("sets", "indices", "dtype"), [(1, 1, torch.int64), (2, 2, torch.int32), (2, 1, torch.int64)])
+def test_each_token_picks_its_rows_in_the_norm_and_in_the_gate(device, sets, indices, dtype):
+    x, rows = normal(2, 1201, 336), modulation(sets, 5, 336, dtype=torch.float32)
+    picks = torch.randint(5, (indices, 1201), generator=torch.Generator().manual_seed(0), dtype=dtype)
+    picks[:, :900] = 2  # a block meets the same pick again, and then others
+    for_each = rows._replace(values=rows.values[torch.arange(sets)[:, None], picks].expand(2, -1, -1, -1))
+    picked = rows._replace(picks=picks)
+    how = Norm("layer_norm", 1e-6, None, None, picked, 3, 4)
+    found = norm(*moved((x, how), device), Store()).dense.cpu()
+    assert_rounds_alike(found, how._replace(modulation=for_each).applied_to(x))
+    found = activation(moved(x, device), Store(), moved(Epilogue(None, Residual(x, picked, 5, "tanh")), device))
+    assert_rounds_alike(found.dense.cpu(), (x + x * for_each.row(5).tanh()).to(x.dtype))

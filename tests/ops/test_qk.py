@@ -90,3 +90,37 @@ def test_short_tables_and_buffers_are_refused():
         qk_norm(x, QKNorm(weight, 1e-6, 128, *rope), x.new_empty(1, 9, 128), 1)
     with pytest.raises(KernelError, match="The result should be"):
         qk_norm(x, QKNorm(weight, 1e-6, 128), torch.empty_like(x), 1)
+
+
+@pytest.mark.parametrize("samples", [(), (2,)])
+def test_a_complex_table_turns_neighbours(device, samples):
+    x, weight, turns = normal(2, 19, 256), 1 + 0.2 * normal(128), (3j * normal(*samples, 19, 64).float()).exp()
+    heads = torch.rms_norm(x.unflatten(-1, (2, 128)), [128], weight, 1e-6)
+    expected = torch.view_as_real(torch.view_as_complex(heads.float().unflatten(-1, (64, 2))) * turns[..., None, :])
+    how = QKNorm(weight, 1e-6, 128, torch.view_as_real(turns).reshape(-1, 19, 1, 128), rope="complex", origin=5)
+    out = torch.zeros(2, 24, 256, dtype=x.dtype, device=device)
+    qk_norm(*moved((x, how), device), out, 5)
+    assert_rounds_alike(out[:, 5:].cpu(), expected.flatten(2).to(x.dtype))
+
+
+@pytest.mark.parametrize("rope", ["pairs", "halves"])
+@pytest.mark.parametrize(("head_dim", "turned"), [(128, 128), (128, 96), (32, 18), (128, 24)])
+def test_rope_over_the_first_columns_of_each_head(device, rope, head_dim, turned):
+    x, weight = normal(2, 19, 3 * head_dim), 1 + 0.2 * normal(head_dim)
+    angles, pairs = 3 * normal(19, 1, turned // 2).float(), torch.arange(turned // 2)
+    first, second = (2 * pairs, 2 * pairs + 1) if rope == "pairs" else (pairs, pairs + turned // 2)
+    heads = torch.rms_norm(x.unflatten(-1, (3, head_dim)), [head_dim], weight, 1e-6).float()
+    rotated = torch.complex(heads[..., first], heads[..., second]) * (1j * angles).exp()
+    heads[..., first], heads[..., second] = rotated.real, rotated.imag
+    table = torch.zeros(19, turned)
+    table[:, first] = table[:, second] = angles[:, 0]
+    found = normed(*moved((x, QKNorm(weight, 1e-6, head_dim, table.cos(), table.sin(), rope=rope, turned=turned)), device))
+    assert_rounds_alike(found.cpu(), heads.flatten(2).to(x.dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_that_counts_from_one(device, dtype):
+    x, weight = normal(2, 19, 256), 0.2 * normal(128, dtype=dtype)
+    expected = torch.rms_norm(x.float().unflatten(-1, (2, 128)), [128], weight.float() + 1, 1e-5)
+    found = normed(*moved((x, QKNorm(weight, 1e-5, 128, weight_offset=1)), device))
+    assert_rounds_alike(found.cpu(), expected.flatten(2).to(x.dtype))

@@ -17,6 +17,7 @@ SIZES = {
     "THREADS",
     "GROUP",
     "HEAD_DIM",
+    "TURNED",
     "STAGES",
     "MIN_BLOCKS",
     "SAMPLES",

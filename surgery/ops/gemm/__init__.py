@@ -63,7 +63,7 @@ class Gemm:
         """`[B, S, K]` to `[B, S, N]`. Reads `x.codes` if there are any, else `x.dense`."""
         data, codes, room = x.data, weight.codes, None
         (batch, tokens, depth), columns = data.shape, codes.shape[0]
-        out = to.allocate(data, (batch, tokens, columns), self.dtype)
+        out = to.allocate(data, (batch, tokens, epilogue.width(columns)), self.dtype)
         if self.kernel != "reference" and weight.expanded is None and _expands(x, weight):
             room = data.new_empty(columns, depth)
         _op.on(data)(x, weight, low_rank, epilogue, out, room, self.dtype, self.kernel, self.timed)

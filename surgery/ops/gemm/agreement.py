@@ -27,7 +27,7 @@ def require(call: Call, first: Method, *others: Method) -> None:
             part.view(torch.uint8).fill_(0x7F)
         out = call.out._replace(dense=parts[0], codes=parts[1], block_scales=parts[2])
         method.run(call._replace(out=out))
-        if (share := _worst_share(call.out, out, len(call.weight.codes))) > _MOST:
+        if (share := _worst_share(call.out, out, call.epilogue.width(len(call.weight.codes)))) > _MOST:
             raise KernelError(
                 f"The GEMMs {first.name!r} and {method.name!r} disagree on {share:.0%} of a tile, for "
                 f"{list(call.x.data.shape)} x {list(call.weight.codes.shape)}. Find the sound one with "

@@ -28,15 +28,20 @@ class Tiling(NamedTuple):
     def name(self) -> str:
         return f"hopper {self.tokens}x{CHANNELS}/{self.cluster}"
 
+    def can_finish(self, call: Call) -> bool:
+        """Whether the kernel has this call's epilogue and store."""
+        residual, width = call.epilogue.residual, call.epilogue.width(len(call.weight.codes))
+        return not (residual and residual.squash) and not store.owes_padding(call.out, width)
+
     def launch(self, product: Product, call: Call) -> Launched | None:
         x, w, low_rank, residual = product.x, product.w, call.low_rank, call.epilogue.residual
         (height, depth), channels = x.shape, w.shape[0]
-        tiling, gate_dtype, per_row = self, None, False
+        tiling, gate_form, per_row = self, modulation.NONE, False
         optional: dict[str, Any] = {}
         if residual is not None:
-            stream, gates, gate = residual
-            row, gate_dtype = modulation.row(gates, gate), modulation.dtype_of(gates)
-            per_row = len(stream) > 1 or row.values.token_stride != 0
+            stream, gates, gate, _ = residual
+            row, gate_form = modulation.row(gates, gate), modulation.form_of(gates)
+            per_row = len(stream) > 1 or row.values.token_stride != 0 or gate_form.indexed
             optional = {"residual": rows(stream), "gate": row, "tokens": stream.shape[1]}
         if low_rank is not None:
             rank, parts = low_rank.rank, low_rank.parts
@@ -50,8 +55,8 @@ class Tiling(NamedTuple):
             optional["up"] = encode(low_rank.up.data_ptr(), (1, channels, rank), (0, rank, 1), box, 2)
             optional |= {"rank_steps": -(-2 * rank // DEPTH), "part_channels": channels // parts}
 
-        form, gelu = store.form_of(call.out, call.dtype), call.epilogue.activation is not None
-        steps = gelu, residual is not None, gate_dtype, per_row, low_rank is not None
+        form = store.form_of(call.out, call.dtype)
+        steps = call.epilogue.activation, residual is not None, gate_form, per_row, low_rank is not None
         kernel = _kernel(tiling, form, *steps, product.token_scales, product.row_scales)
         function, row_tiles = kernel.on(x.get_device()), -(-height // self.tokens)
         return function(
@@ -71,7 +76,7 @@ class Tiling(NamedTuple):
             segment_channels=channels // product.segments,
             group=-(-row_tiles // -(-height // _GROUP_ROWS)),
             factor=product.factor,
-            store=store.fields(call.out, height, channels),
+            store=store.fields(call.out, height, call.epilogue.width(channels)),
             **optional,
         )
 
@@ -90,9 +95,9 @@ def tiling_for(processors: int, rows: int, channels: int) -> Tiling:
 def _kernel(
     tiling: Tiling,
     form: store.Form,
-    gelu: bool = False,
+    activation: str | None = None,
     residual: bool = False,
-    gate_dtype: torch.dtype | None = None,
+    gate: modulation.Form = modulation.NONE,
     per_row: bool = False,
     low_rank: bool = False,
     token_scales: bool = False,
@@ -106,7 +111,7 @@ def _kernel(
         **dict.fromkeys(("x", "w", "low", "up") if low_rank else ("x", "w"), TensorMap),
         **dict.fromkeys(("x_scale", "w_scale", "bias"), POINTER),
         residual=Rows,
-        gate=modulation.Row,
+        gate=gate.fields,
         **dict.fromkeys(("tokens", "channels", "steps", "segment_channels", "group"), INTEGER),
         **dict.fromkeys(("rank_steps", "part_channels"), INTEGER),
         factor=FLOAT,
@@ -121,15 +126,16 @@ def _kernel(
         hopper_only=True,
         prefetch=Prefetch.CARRIER,
         **form.macros(),
+        **gate.macros(),
         SHARED_BYTES=_SHARED_BYTES,
         TOKENS=tokens,
         MMA_TOKENS=tokens if tokens <= 192 else tokens // 2,
         CLUSTER=tiling.cluster,
         STAGES=(_SHARED_BYTES - beside_ring) // ((CHANNELS + tokens) * DEPTH),
-        GELU=gelu,
+        GELU=activation == "gelu",
+        SWIGLU=activation == "swiglu",
         RESIDUAL=residual,
-        GATE=gate_dtype is not None,
-        FLOAT_MODULATION=gate_dtype == torch.float32,
+        GATE=gate.dtype is not None,
         PER_ROW=per_row,
         LOW_RANK=low_rank,
         X_TOKEN_SCALES=token_scales,
@@ -139,10 +145,12 @@ def _kernel(
 
 def variants() -> Iterator[Kernel]:
     dense = store.Form(torch.bfloat16)
-    yield _kernel(Tiling(256, 2), store.Form(torch.bfloat16, False, "e4m3"), gelu=True)
-    yield _kernel(Tiling(208, 1), dense, residual=True, gate_dtype=torch.float32)
-    yield _kernel(Tiling(192, 2), store.Form(torch.float16), False, True, torch.float16, per_row=True)
+    yield _kernel(Tiling(256, 2), store.Form(torch.bfloat16, False, "e4m3"), "gelu")
+    yield _kernel(Tiling(208, 1), dense, residual=True, gate=modulation.Form(torch.float32))
+    yield _kernel(Tiling(192, 2), store.Form(torch.float16), None, True, modulation.Form(torch.float16), per_row=True)
     yield _kernel(Tiling(64, 2), store.Form(torch.float16, True, "nvfp4"), low_rank=True)
     yield _kernel(Tiling(256, 2), dense, low_rank=True)
-    yield _kernel(Tiling(256, 2), dense, gelu=True, token_scales=True, row_scales=True)
+    yield _kernel(Tiling(256, 2), dense, "gelu", token_scales=True, row_scales=True)
     yield _kernel(Tiling(192, 2), dense, low_rank=True, token_scales=True, row_scales=True)
+    yield _kernel(Tiling(256, 2), store.Form(torch.bfloat16, False, "e4m3"), "swiglu", row_scales=True)
+    yield _kernel(Tiling(256, 2), dense, None, True, modulation.Form(torch.float32, True), per_row=True)

@@ -24,7 +24,7 @@ class Method(NamedTuple):
 
     def run(self, call: Call) -> Launched | None:
         product = product_of(call, self.route, fold_scale=self.tiling is None)
-        if self.fused and self.tiling is not None:
+        if self.fused and self.tiling is not None and self.tiling.can_finish(call):
             return self.tiling.launch(product, call)
         out, columns = call.out, product.w.shape[0]
         rows = columns // product.segments

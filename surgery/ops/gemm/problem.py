@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
+from surgery.checkpoint.descriptors import SWIGLU_RUN
 from surgery.errors import KernelError
 from surgery.ops import modulation, store
 from surgery.ops.checks import aligned, require
@@ -130,6 +131,8 @@ def check_forms(x: Operand, weight: Weight, epilogue: Epilogue, out: Destination
     shared = out.dense is None or out.dense.shape[2] != weight.codes.shape[0]
     if epilogue.residual is not None and (epilogue.activation or out.format or shared):
         raise ValueError("a linear with a residual has no activation, and a dense result of its own")
+    if epilogue.activation == "swiglu" and weight.codes.shape[0] % (2 * SWIGLU_RUN):
+        raise ValueError(f"SwiGLU's halves cannot take turns in runs of {SWIGLU_RUN} in this many rows")
     if x.codes is not None and x.scale is None and x.token_scales is None:
         raise ValueError("quantized input needs its scale")
     if x.block_scales is not None and weight.block_scales is None:
@@ -177,7 +180,7 @@ def checked(call: Call) -> Call:
     if x.block_scales is not None:
         needed = formats.block_scale_shape(batch * tokens, 2 * depth)
         require(data, "The input's block scales", x.block_scales, needed, torch.uint8)
-    store.check(data, out, (batch, tokens, columns), dtype)
+    store.check(data, out, (batch, tokens, epilogue.width(columns)), dtype)
     if low_rank is not None:
         require(
             data, "The low-rank input", low_rank.low, (batch, tokens, low_rank.parts * low_rank.rank), dtype

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from surgery import formats
+from surgery.checkpoint.descriptors import SWIGLU_RUN
 from surgery.cuda import driver
 from surgery.cuda import triton as compiler
 from surgery.cuda.launch import Launched
@@ -37,6 +38,11 @@ class Tiling(NamedTuple):
     @property
     def name(self) -> str:
         return f"triton {self.block_m}x{self.block_n}x{self.depth}/{self.stages}"
+
+    def can_finish(self, call: Call) -> bool:
+        """Whether the kernel has this call's epilogue."""
+        _, gates, _, squash = call.epilogue.residual or (None,) * 4
+        return squash is None and not modulation.form_of(gates).indexed
 
     def launch(self, product: Product, call: Call) -> Launched | None:
         device = product.x.get_device()
@@ -67,7 +73,7 @@ class Features(NamedTuple):
 
     operands: str
     dtype: torch.dtype
-    gelu: bool = False
+    activation: str | None = None
     dense: bool = True
     format: str | None = None
     residual: bool = False
@@ -84,6 +90,7 @@ class Variant:
 
     operands: str
     gelu: bool
+    swiglu: bool
     dense: bool
     format: str | None
     residual: bool
@@ -109,11 +116,11 @@ def features_of(product: Product, call: Call) -> Features:
     return Features(
         product.operands,
         call.dtype,
-        call.epilogue.activation is not None,
+        call.epilogue.activation,
         call.out.dense is not None,
         call.out.format,
         residual is not None,
-        modulation.dtype_of(gates),
+        modulation.form_of(gates).dtype,
         gates is not None and gates.values.shape[:-2].numel() > 1,
         product.segments > 1 and product.w.shape[0] // product.segments % 256 != 0,
         product.row_scales,
@@ -141,6 +148,8 @@ def ranked(
 
 def _slice_width(features: Features, tiling: Tiling) -> int:
     """The most columns whose results, and changes of layout, fit the staging memory. At least 64."""
+    if features.activation == "swiglu":
+        return SWIGLU_RUN
     size = 2 * features.dense + 2 * features.residual + {None: 0, "e4m3": 1, "nvfp4": 4}[features.format]
     width = tiling.block_n
     while width > 64 and tiling.block_m * width * size > 1024 * tiling.staging:
@@ -151,7 +160,8 @@ def _slice_width(features: Features, tiling: Tiling) -> int:
 def variant_of(features: Features, tiling: Tiling, capability: int) -> Variant:
     return Variant(
         operands=features.operands,
-        gelu=features.gelu,
+        gelu=features.activation == "gelu",
+        swiglu=features.activation == "swiglu",
         dense=features.dense,
         format=features.format,
         residual=features.residual,
@@ -233,20 +243,21 @@ def variants(capability: int) -> Iterator[tuple[Features, Tiling]]:
     if capability >= 89:
         kinds += [("e4m3", "e4m3"), ("nvfp4" if capability in NATIVE_NVFP4 else "dense", "nvfp4")]
     for operands, codes in kinds:
-        yield Features(operands, half, gelu=True, dense=codes is None, format=codes), first
+        yield Features(operands, half, "gelu", dense=codes is None, format=codes), first
     operands, codes = kinds[-1] if capability in NATIVE_NVFP4 else kinds[min(1, len(kinds) - 1)]
     yield Features(operands, half), first
+    yield Features(operands, half, "swiglu", codes is None, codes, row_scales=True), first
     yield Features(operands, half, residual=True, gate_dtype=torch.float32, gate_per_row=True), first
     if capability >= 89:
-        yield Features("e4m3", half, gelu=True, row_scales=True, token_scales=True), first
+        yield Features("e4m3", half, "gelu", row_scales=True, token_scales=True), first
     for tiling in others:
-        yield Features(operands, half, gelu=True, dense=False, format=codes), tiling
+        yield Features(operands, half, "gelu", dense=False, format=codes), tiling
 
 
 def fields_of(product: Product, call: Call, matrix: Callable[..., dict[str, Any]]) -> dict[str, Any]:
     """The kernel's arguments. `matrix` is `TritonFunction`'s."""
     out, (height, depth), columns = call.out, product.x.shape, product.w.shape[0]
-    stream, gates, gate_index = call.epilogue.residual or (None, None, 0)
+    stream, gates, gate_index, _ = call.epilogue.residual or (None, None, 0, None)
     residual, gate = rows(stream), modulation.row(gates, gate_index)
     fields: dict[str, Any] = {
         "block_scales": address(out.block_scales),
@@ -273,11 +284,12 @@ def fields_of(product: Product, call: Call, matrix: Callable[..., dict[str, Any]
         "factor": product.factor,
         "out_factor": out.factor,
     }
-    end = (out.column + formats.padded_width(columns)) // (1 if out.block_scales is None else 2)
+    results = call.epilogue.width(columns)
+    end = (out.column + formats.padded_width(results)) // (1 if out.block_scales is None else 2)
     for name, tensor, shape in (
         ("x", product.x, (height, depth)),
         ("w", product.w, (columns, depth)),
-        ("dense", out.dense, (height, out.column + columns)),
+        ("dense", out.dense, (height, out.column + results)),
         ("codes", out.codes, (height, end)),
     ):
         if tensor is not None:

@@ -3,6 +3,7 @@
 
     y = round(w_scale[segment] x x_scale x factor x (x @ w.T) + bias)
     y = round(gelu(y))                        or    y = round(residual + y x (gate + table))
+    y = round(round(silu(a)) x b)             SwiGLU: a and b are y's slices of 64 columns, in turn
     dense = y, and/or codes = quantize(y / (out_factor x out_scale))
 
 x is [M, K] and w is [N, K], both 16-bit, E4M3, or E2M1 pairs with swizzled E4M3 block scales.
@@ -81,20 +82,20 @@ def gemm(
         if V.token_scales:
             acc *= tl.load(x_scale + tl.minimum(m + tl.arange(0, V.block_m), M - 1))[:, None]
         slices = _slice(acc, V)
-        for i in tl.static_range(V.block_n // V.slice_n):
-            first = n + i * V.slice_n
-            scale = scales[i]
-            if V.row_scales:  # a slice at a time: there are no registers for all of them
-                columns = first + tl.arange(0, V.slice_n)[None, :]
-                scale = tl.load(w_scale + columns, columns < N, 0.0) * scale
-            y = (slices[i] * scale + biases[i].to(tl.float32)).to(biases[i].dtype)
+        for i in tl.static_range(0, V.block_n // V.slice_n, 2 if V.swiglu else 1):
+            first, width = n + i * V.slice_n, N
+            y = _scaled(slices[i], scales[i], biases[i], w_scale, first, N, V)
+            if V.swiglu:
+                b = _scaled(slices[i + 1], scales[i + 1], biases[i + 1], w_scale, first + V.slice_n, N, V)
+                y = (_silu(y.to(tl.float32)).to(y.dtype).to(tl.float32) * b.to(tl.float32)).to(y.dtype)
+                first, width = first // 2, N // 2
             if V.gelu:
                 y = _gelu(y.to(tl.float32)).to(y.dtype)
             if V.residual:
                 y = _add_residual(y, m, first, M, N, stream, gates, V)
             if V.dense:
-                _store(dense, y, m, column + first, M, column + N, dense_stride, V)
-            end = column + tl.cdiv(N, 64) * 64
+                _store(dense, y, m, column + first, M, column + width, dense_stride, V)
+            end = column + tl.cdiv(width, 64) * 64
             if V.format == "e4m3":
                 quotient = _divide(y.to(tl.float32), inverse[1], inverse[2])
                 _store(codes, _encode_e4m3(quotient, V), m, column + first, M, end, codes_stride, V)
@@ -192,6 +193,19 @@ def _load_affine(n, N, affine, V: tl.constexpr):
             scales += (scale,)
         biases += (tl.load(bias + columns, columns < bias_size, 0.0),)
     return scales, biases
+
+
+@triton.jit
+def _scaled(sums, scale, bias, w_scale, first, N, V: tl.constexpr):
+    if V.row_scales:  # a slice at a time: there are no registers for all of them
+        columns = first + tl.arange(0, V.slice_n)[None, :]
+        scale = tl.load(w_scale + columns, columns < N, 0.0) * scale
+    return (sums * scale + bias.to(tl.float32)).to(bias.dtype)
+
+
+@triton.jit
+def _silu(x):
+    return x / (1.0 + tl.exp(-x))
 
 
 @triton.jit
