@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from surgery.engine.rope import AnyRope, rotation_of
 from surgery.engine.sites import Entry
 from surgery.engine.sparsity import Interleaving, Sparse
 from surgery.errors import OptionError
@@ -13,9 +15,8 @@ from surgery.ops import attention as kernels
 from surgery.ops import selftest
 from surgery.ops.attention.problem import Problem, Sparsity
 from surgery.ops.qk import QKNorm
-from surgery.ops.records import DENSE
+from surgery.ops.records import DENSE, Operand, Store
 
-Rope = tuple[Tensor, Tensor]
 QUERY, KEY = 0, 1  # places in the static scales
 
 
@@ -34,43 +35,62 @@ class BoundAttention(NamedTuple):
     head_dim: int
     own_16bit: bool  # our kernel may run 16-bit attention
     stock: Callable[..., Tensor]  # the host's: (q, k, v, head_dim, mask, exchange)
-    norms: dict[str, tuple[Entry, float]]  # the weight and eps of each QK-norm, by its module's name
+    norms: dict[str, tuple[Entry, float, int]]  # each QK-norm's weight, eps and weight offset, by its module's name
     scales: Entry | None
     exchange: Exchange | None = None
     # Set if other code expects this module's calls. The block then calls it, with tensors.
     module: Callable[..., Any] | None = None
     sparse: Sparse | None = None
-    # These three come with a call.
-    mask: Tensor | None = None
+    # These come with a call.
+    mask: Tensor | None = None  # for `stock`
+    kept: Tensor | None = None  # a padding mask `[B or 1, keys or fewer]`, for our kernels
     sparsity: Sparsity | None = None
     interleaving: Interleaving | None = None
 
     def for_call(
-        self, keys: int, mask: Tensor | None = None, *, picture: int | None = None, cross: bool = False
+        self,
+        keys: int,
+        mask: Tensor | None = None,
+        *,
+        kept: Tensor | None = None,
+        picture: int | None = None,
+        cross: bool = False,
     ) -> "BoundAttention":
         """The attention that serves this rank's `keys` keys.
 
-        `picture` of them are not text; a block that is not told leaves that to the model's call.
+        `mask` is as PyTorch takes it. `kept` instead says which of the first keys are no padding.
+        `picture` of the keys are not text; a block that is not told leaves that to the model's call.
         `cross`: the keys are another sequence's, of which every rank has all. That is never sparse.
         """
         exchange = None if cross else self.exchange
         ranks = 1 if exchange is None else exchange.ranks
+        if mask is not None and mask.dtype == torch.bool and mask.shape[1:] == (1, 1, keys):
+            mask, kept = None, mask[:, 0, 0]
+        attn = self if exchange is self.exchange else self._replace(exchange=None)
         if mask is not None or keys * ranks < self.min_tokens:
-            return self._replace(kind="bf16", exchange=exchange, mask=mask)
-        if cross:
-            return self if self.exchange is None else self._replace(exchange=None)
-        if self.sparse is None or (sparsity := self.sparse.among(keys * ranks, picture, ranks)) is None:
-            return self
-        return self._replace(
-            sparsity=sparsity, interleaving=self.sparse.interleaving(sparsity, keys * ranks, ranks)
-        )
+            attn = attn._replace(kind="bf16", mask=mask, sparse=None)
+        if kept is not None and attn.kind == "bf16" and not self.own_16bit:
+            return attn._replace(mask=_for_all(kept, keys)[:, None, None])
+        if kept is not None:
+            attn = attn._replace(kept=kept)
+        if cross or attn.sparse is None or (sparsity := attn.sparse.among(keys * ranks, picture, ranks)) is None:
+            return attn
+        return attn._replace(sparsity=sparsity, interleaving=attn.sparse.interleaving(sparsity, keys * ranks, ranks))
+
+    def is_split(self) -> bool:
+        return self.exchange is not None and self.exchange.ranks > 1
 
     def static_scales(self) -> Tensor | None:
         return self.scales.get() if self.scales is not None and self.kind == "fp8" else None
 
-    def qk_norm(self, name: str, role: int, rope: Rope | None) -> QKNorm:
-        (weight, eps), (cos, sin) = self.norms[name], rope or (None, None)
-        return QKNorm(weight.get(), eps, self.head_dim, cos, sin, self.static_scales(), role)
+    def qk_norm(self, name: str, role: int, rope: AnyRope, first: int) -> QKNorm:
+        """For the part of Q or K that starts at token `first`."""
+        (weight, eps, offset), (cos, sin, *layout) = self.norms[name], rotation_of(rope, first)
+        return QKNorm(weight.get(), eps, self.head_dim, cos, sin, self.static_scales(), role, *layout, offset)
+
+
+def _for_all(kept: Tensor, keys: int) -> Tensor:
+    return kept if kept.shape[1] == keys else F.pad(kept, (0, keys - kept.shape[1]), value=True)
 
 
 @torch.compiler.assume_constant_result
@@ -90,12 +110,29 @@ def why_no_kernel(
     return ""
 
 
-def attend_gathered(problem: Problem, interleaving: Interleaving | None) -> Tensor:
-    """Attention over all ranks' tokens. Sparse attention needs the picture's in one piece."""
-    if interleaving is None:
-        return kernels.attention(problem, DENSE).values
-    q, k, v = [interleaving.undo(x) for x in (problem.q, problem.k, problem.v)]
-    return interleaving.redo(kernels.attention(problem._replace(q=q, k=k, v=v), DENSE).values)
+def attend(problem: Problem, to: Store) -> Operand:
+    """Binding has tested the plain kernel. Key lengths and shared heads only show in a call."""
+    lengths, sharing, v = problem.key_lengths is not None, problem.sharing, problem.v
+    if (lengths or sharing > 1) and v.is_cuda:
+        asked = int(problem.head_dim), lengths, problem.sparsity is not None, int(sharing)
+        if reason := why_no_kernel(problem.kind, v.device, v.dtype, *asked):
+            raise OptionError(reason)
+    return kernels.attention(problem, to)
+
+
+def attend_across_ranks(attn: BoundAttention, problem: Problem) -> Tensor:
+    """Sparse attention needs the picture's tokens in one piece, and a mask travels with its keys."""
+    exchange, order, lengths = attn.exchange, attn.interleaving, None
+    assert exchange is not None
+    gathered = exchange.split_heads(attn.head_dim, problem.q, problem.k, problem.whole_v())
+    if attn.kept is not None:
+        own = _for_all(attn.kept, problem.k.shape[1]).to(torch.uint8)
+        gathered += exchange.split_heads(1, own[..., None].expand(len(problem.k), -1, exchange.ranks))
+    q, k, v, *kept = gathered if order is None else [order.undo(x) for x in gathered]
+    if kept:
+        k, v, lengths = kept_keys_first(kept[0][..., 0], k, v)
+    y = attend(problem._replace(q=q, k=k, v=v, more_v=None, key_lengths=lengths), DENSE).values
+    return exchange.split_tokens(y if order is None else order.redo(y))
 
 
 def kept_keys_first(kept: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

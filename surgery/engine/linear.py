@@ -11,6 +11,7 @@ from surgery.engine.precision import Precision
 from surgery.engine.weights import PackedWeights
 from surgery.ops import gemm
 from surgery.ops.activation import activation
+from surgery.ops import selftest_variants
 from surgery.ops.gemv import gemv
 from surgery.ops.quantize_tokens import quantize_tokens
 from surgery.ops.records import DENSE, PLAIN, Epilogue, LowRank, Operand, Store, Weight
@@ -79,7 +80,7 @@ class Exact(Linear):
         with torch.autocast(x.values.device.type, enabled=False):
             y = F.linear(x.values.float(), self.weights.decode(), None if bias is None else bias.float())
         if self.segment is not None:
-            y = y.split(self.widths, 2)[self.segment]
+            y = self.weights.part(y, self.segment)
         return finish(y.to(x.values.dtype), epilogue, to)
 
     def describe(self) -> str:
@@ -97,6 +98,9 @@ class Packed(Linear):
         self.format, self.factor = weights.input_format(precision.activations)
         widths = weights.widths if segment is None else (weights.widths[segment],)
         self.gemm = gemm.bind(precision.device, precision.dtype, precision.gemm, self.format, widths)
+        if weights.interleave and precision.activation_in_gemm:
+            kind = weights.format, weights.row_scales, weights.calibrated
+            selftest_variants.swiglu_gemm(precision.device, precision.dtype, precision.activations, precision.gemm, kind)
         if shares and self.format is not None:
             self.shared, self.needs_dense = (self.format, self.factor), weights.rank > 0
 

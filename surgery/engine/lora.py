@@ -49,6 +49,24 @@ class Adapted(Linear):
         return f"{self.base.describe()} + LoRA"
 
 
+def as_one_part(parts: list[list[Term]], widths: tuple[int, ...], interleave: int) -> list[list[Term]]:
+    """For segments that are unequal or take turns: each term spans them all, with zeros outside its own."""
+
+    def spread(x: Tensor, index: int) -> Tensor:
+        if not interleave:
+            return F.pad(x, (0, 0, sum(widths[:index]), sum(widths[index + 1 :])))
+        after = len(widths) - 1 - index
+        return F.pad(x.reshape(-1, interleave, x.shape[1]), (0, 0, index * interleave, after * interleave)).flatten(0, 1)
+
+    return [
+        [
+            Term(down, spread(up, index), None if bias is None else spread(bias[:, None], index)[:, 0], scaling)
+            for index, part in enumerate(parts)
+            for down, up, bias, scaling in part
+        ]
+    ]
+
+
 def _as_one_term(x: Tensor, parts: list[list[Term]]) -> LowRank | None:
     """None unless all parts have the same rank, and no bias."""
     found = [term for part in parts for term in part]

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from surgery.checkpoint.descriptors import Site
+from surgery.checkpoint.descriptors import Producer, Site
 from surgery.engine.linear import Linear
 from surgery.ops.norm import Norm
 from surgery.ops.records import DENSE, PLAIN, Epilogue, Modulation, Operand, Residual, Store
@@ -20,15 +20,30 @@ class Entry(NamedTuple):
         return self.table[self.name]
 
 
+class Affine(NamedTuple):
+    """A norm module's own tensors, by name, and what it adds to its weight."""
+
+    tensors: dict[str, Any]
+    offset: int = 0
+
+    def norm(self, how: Producer, rows: Modulation | None, shift: int | None, scale: int | None, **steps: Any) -> Norm:
+        assert how.eps is not None
+        weight, bias = self.tensors.get("weight"), self.tensors.get("bias")
+        rows = None if scale is None else rows
+        return Norm(how.kind, how.eps, weight, bias, rows, shift, scale or 0, self.offset, **steps)
+
+
 class BoundSite(NamedTuple):
     descriptor: Site
-    projections: dict[str, Linear]  # the consumers whose results go into attention, by name
+    width: int
+    projections: dict[str, Linear]  # the consumers whose results go into attention or a gate, by name
     linear: Any  # the other consumer, if there is one
     codes: tuple[str, float] | None  # their format and factor, if a consumer reads them
     dense: bool
     scale: Entry | None  # None: the producer computes one for each token
     table: Any  # an `Entry`, if the producer names one
-    affine: dict[str, Any]  # the norm's own tensors
+    affine: Affine
+    branch_affine: Affine
     into: Operand | None = None
     column: int = 0
 
@@ -44,18 +59,16 @@ class BoundSite(NamedTuple):
         return BoundSite(*self[:-2], both, 0), BoundSite(*self[:-2], both, left)
 
     def modulation(self, values: Tensor) -> Modulation:
-        """For a block whose rows come from outside: `values`, plus the table that the descriptor names."""
-        return Modulation(values, self.table.get())
+        """For a block whose rows come from outside: `values`, plus any table that the descriptor names."""
+        return Modulation(values, None if self.table is None else self.table.get())
 
     def norm(self, rows: Modulation | None) -> Norm | None:
         """None if the producer only passes its input on."""
         how = self.descriptor.producer
         if how.eps is None or how.kind == "identity":
             return None
-        weight, bias = self.affine.get("weight"), self.affine.get("bias")
-        if how.shift is None or how.scale is None:
-            return Norm(how.kind, how.eps, weight, bias)
-        return Norm(how.kind, how.eps, weight, bias, rows, how.shift, how.scale)
+        adds_one = how.scale is not None and how.table is None
+        return self.affine.norm(how, rows, how.shift, how.scale, scale_offset=int(adds_one))
 
     def activation(self) -> Epilogue:
         """That of the linear before this site."""
@@ -65,25 +78,19 @@ class BoundSite(NamedTuple):
         """The epilogue by which this site's consumer joins `stream`."""
         if stream is None:
             return PLAIN
-        assert self.descriptor.branch is not None
-        gate = self.descriptor.branch.gate
-        return Epilogue(None, Residual(stream) if gate is None else Residual(stream, rows, gate))
+        branch = self.descriptor.branch
+        assert branch is not None
+        gated = () if branch.gate is None else (rows, branch.gate, branch.squash)
+        return Epilogue(None, Residual(stream, *gated))
+
+    def branch_norm(self, stream: Tensor | None, rows: Modulation | None) -> Norm | None:
+        """What joins `stream` in place of `branch`, if the consumer's output has a norm."""
+        branch = self.descriptor.branch
+        if stream is None or branch is None or branch.norm is None:
+            return None
+        return self.branch_affine.norm(branch.norm, rows, None, branch.gate, squash=branch.squash, stream=stream)
 
 
 def can_quantize(site: Site) -> bool:
     """Whether the producer has a static scale, or sees the whole rows from which to compute theirs."""
-    return site.scale is not None or site.producer.kind in ("layer_norm", "rms_norm", "identity")
-
-
-def unsupported(site: Site) -> str | None:
-    """What the format can say of a site, but no kernel of this version computes."""
-    producer, branch = site.producer, site.branch
-    if producer.kind.endswith("swiglu"):
-        return "SwiGLU"
-    if (producer.shift is None) != (producer.scale is None) or (
-        producer.scale is not None and not producer.table
-    ):
-        return "modulation without a shift, a scale or a table"
-    if branch is not None and (branch.squash or branch.norm):
-        return "a branch with a norm or a squashed gate"
-    return None
+    return site.scale is not None or site.producer.kind in ("layer_norm", "rms_norm", "identity", "gated_attention")

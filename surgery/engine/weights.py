@@ -49,6 +49,7 @@ class PackedWeights:
     def __init__(self, layer: Layer, tensors: dict, *, modulates: bool, exact: str = "") -> None:
         self.tensors, self.format, self.in_features = tensors, layer.format, layer.in_features
         self.widths = tuple(segment.rows for segment in layer.segments)
+        self.interleave = layer.interleave
         self.smoothing, self.rank, self.uniform = (
             layer.smoothing,
             layer.rank,
@@ -60,8 +61,7 @@ class PackedWeights:
             layer.row_scales,
         )
         self.modulates = modulates  # an AdaLN linear: its input has one row for each sample
-        odd = "it has NVFP4 codes with a scale for each row" * (layer.row_scales and layer.format == "nvfp4")
-        self.exact = exact or odd  # why no kernel takes it
+        self.exact = exact  # why no kernel takes it
         self.versions: list[int] | None = None  # of the sources, when the rest was derived
 
     def input_format(self, activations: str) -> tuple[str | None, float]:
@@ -79,6 +79,14 @@ class PackedWeights:
             if activations == "nvfp4"
             else ("e4m3", formats.E2M1_MAX if self.calibrated else 1.0)
         )
+
+    def part(self, x: Tensor, segment: int, dim: int = -1) -> Tensor:
+        """That segment's share of `x`, which has the layer's rows along `dim`."""
+        if not self.interleave:
+            return x.split(self.widths, dim)[segment]
+        dim %= x.ndim
+        runs = torch.unflatten(x, dim, (-1, len(self.widths), self.interleave))
+        return runs.select(dim + 1, segment).flatten(dim, dim + 1)
 
     def sources(self) -> tuple[str, ...]:
         """Those of `SOURCES` from which something is derived now."""

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,12 +20,12 @@ Parts = Any
 class Block:
     """Each function takes `Parts`, a `Run`, and then the arguments of the stock module's `forward`.
 
-    An attention function stands for that module when someone else calls it. It may return `NotImplemented`,
-    and the stock `forward` then runs.
+    An attention module may have a function too, which stands for it when someone else calls it, and may
+    return `NotImplemented`. Without one, a hook or another processor there sends the block to stock code.
     """
 
     function: Callable[..., Any]
-    attentions: Mapping[str, Callable[..., Any]]
+    attentions: Mapping[str, Callable[..., Any] | None]
     label: str  # how `explain` counts these blocks
     mlp_gelu: str | None = None  # the value of that option which selects these blocks alone
 
@@ -33,12 +33,16 @@ class Block:
 @dataclass(frozen=True)
 class Family:
     blocks: Mapping[type, Block]  # by stock class
+    processors: tuple[type, ...]  # the stock attention processors, whose arithmetic the functions repeat
+    # One call's arguments, from the config, a grid of rows x columns tokens, and a source of noise.
+    sample_inputs: Callable[[Any, int, int, Callable[..., Tensor]], dict[str, Any]]
+    # Values that make any config's model tiny. Loading runs that one, to compare its blocks with ours.
+    tiny: Mapping[str, Any]
     # By the stock class of the modules that get them. A checkpoint's tables replace tensors that stock code
     # reads, so a table's owner needs one. Its `drop_folded()` removes that tensor, and returns the shape.
-    mixins: Mapping[type, type]
-    # One call's arguments, from the config, a grid of rows x columns tokens, and a source of noise.
-    sample_inputs: Callable[[Any, int, int, Callable[..., Tensor]], dict[str, Tensor]]
+    mixins: Mapping[type, type] = field(default_factory=dict)
     fp32_components: tuple[str, ...] = ()  # classes that a pipeline keeps in FP32
+    caches_tensors: bool = True  # its stock code may keep some where no guard sees them, as `lru_cache` does
 
 
 def family(name: str) -> Family:

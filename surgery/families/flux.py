@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSingle
 from diffusers.models.transformers.transformer_flux import (
+    FluxAttnProcessor,
     FluxPosEmbed,
     FluxSingleTransformerBlock,
     FluxTransformerBlock,
@@ -15,8 +16,8 @@ from diffusers.models.transformers.transformer_flux import (
 from torch import Tensor, nn
 
 from surgery import formats
-from surgery.engine.attention import Rope
-from surgery.engine.run import Run, broadcast
+from surgery.engine.rope import Rope
+from surgery.engine.run import Run, broadcast, clipped
 from surgery.errors import OptionError
 from surgery.families import Block, Family, Parts
 from surgery.ops.records import Operand
@@ -57,7 +58,7 @@ def double_block(
     h = run.norm(c, c_rows, to=b.context_ff_in)
     h = run.activate(h, b.context_ff_in, to=b.context_ff_hidden)
     c = run.output(h, b.context_ff_hidden, c, c_rows)
-    return _clipped(c), x + from_adapter[0] if from_adapter else x
+    return clipped(c), x + from_adapter[0] if from_adapter else x
 
 
 def joint_attention(
@@ -69,8 +70,8 @@ def joint_attention(
     tokens = c_k.shape[1], k.shape[1]
     attn = b.attn.for_call(sum(tokens), _mask_in(extra), picture=tokens[1])
     q = run.queries(attn, rope, norm_added_q=c_q, norm_q=q)
-    k, values = run.keys_and_values(attn, rope, norm_added_k=(c_k, c_v), norm_k=(k, v))
-    c_y, y = run.attention(attn, q, k, values).values.split_with_sizes(tokens, 1)
+    keys = run.keys_and_values(attn, rope, norm_added_k=(c_k, c_v), norm_k=(k, v))
+    c_y, y = run.attention(attn, q, keys).values.split_with_sizes(tokens, 1)
     return run.store(y, to=b.attn_out), run.store(c_y, to=b.context_attn_out)
 
 
@@ -95,7 +96,7 @@ def single_block(
     else:
         both = run.store(b.attn.module(hidden_states=h.values, image_rotary_emb=rope, **extra), to=left)
 
-    x = _clipped(run.output(both, b.proj_out_in, x, rows))
+    x = clipped(run.output(both, b.proj_out_in, x, rows))
     text = encoder_hidden_states.shape[1]
     return x[:, :text], x[:, text:]
 
@@ -112,8 +113,8 @@ def single_attention(
     q, k, v = run.project(h, b.attn_in)
     attn = b.attn.for_call(k.shape[1], _mask_in(extra), picture=picture)
     q = run.queries(attn, rope, norm_q=q)
-    k, values = run.keys_and_values(attn, rope, norm_k=(k, v))
-    return run.attention(attn, q, k, values, to=to)
+    keys = run.keys_and_values(attn, rope, norm_k=(k, v))
+    return run.attention(attn, q, keys, to=to)
 
 
 def attention_module(
@@ -140,10 +141,6 @@ def _mask_in(extra: dict[str, Any]) -> Tensor | None:
     ]:
         warnings.warn(f"FLUX's default attention ignores the joint_attention_kwargs {unused}.", stacklevel=2)
     return extra.get("attention_mask")
-
-
-def _clipped(x: Tensor) -> Tensor:
-    return x.clamp_(-65504, 65504) if x.dtype == torch.float16 else x
 
 
 def joined(text: Tensor, image: Tensor) -> Tensor:
@@ -251,5 +248,9 @@ FAMILY = Family(
         ),
     },
     mixins={FluxPosEmbed: RopeTables, AdaLayerNormZero: DoubleAdaLN, AdaLayerNormZeroSingle: SingleAdaLN},
+    processors=(FluxAttnProcessor,),
     sample_inputs=sample_inputs,
+    tiny={"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2, "joint_attention_dim": 16}
+    | {"attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "pooled_projection_dim": 16},
+    caches_tensors=False,
 )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery import formats
+from surgery.cuda import driver
 from surgery.cuda.launch import Launched
 from surgery.cuda.nvrtc import Kernel
 from surgery.cuda.parameters import INTEGER, POINTER, address, structure
@@ -91,7 +92,7 @@ def _room(blocks: int, device: int) -> int:
 
     They start as the kernel before drains, and would otherwise crowd onto the SMs that are free first.
     """
-    gpu = torch.cuda.get_device_properties(device)
+    gpu = driver.properties(device)
     share = -(-blocks // gpu.multi_processor_count)
     if share >= _RESIDENT_BLOCKS:
         return 0

@@ -118,6 +118,10 @@ class Modulation(NamedTuple):
     table: Tensor | None = None  # int32 [R, D]
     picks: Tensor | None = None  # integers [B or 1, S]: for each token, one of `values` [B or 1, C, R, D]
 
+    def picked(self, picks: Tensor, choices: int) -> "Modulation":
+        """From `values` `[choices x B, R, D]`."""
+        return Modulation(torch.unflatten(self.values, 0, (choices, -1)).transpose(0, 1), self.table, picks)
+
     def row(self, number: int) -> Tensor:
         """FP32 `[B, 1 or S, D]`."""
         row = self.values[..., number, :].float()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from surgery import formats
-from surgery.cuda import driver
+from surgery.cuda import driver, rehearsal
 from surgery.errors import KernelError, OptionError
 from surgery.ops.activation import activation
 from surgery.ops.attention import attention
@@ -66,7 +66,7 @@ class Check(NamedTuple):
     kernel: Callable[..., Tensor] | None = None  # None: `reference`, with the arguments on the GPU
 
 
-@functools.cache
+@rehearsal.self_test
 def layers(
     device: torch.device, dtype: torch.dtype, activations: str, backend: str, fuse: bool, kind: LayerKind
 ) -> None:
@@ -76,7 +76,7 @@ def layers(
             verify(check, device)
 
 
-@functools.cache
+@rehearsal.self_test
 def attention_kernel(
     device: torch.device, dtype: torch.dtype, kind: str, head_dim: int, lengths: bool = False
 ) -> None:
@@ -97,6 +97,8 @@ def _plainly(device: torch.device) -> Iterator[None]:
 
 
 def verify(check: Check, device: torch.device) -> None:
+    if rehearsal.current.testing:
+        return rehearsal.launch(check.kernel or check.reference, *check.arguments)
     expected = check.reference(*check.arguments).float()
     try:
         actual = (check.kernel or check.reference)(*_move(check.arguments, device)).cpu().float()

@@ -8,13 +8,13 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 
 from surgery import torch_private
-from surgery.checkpoint.descriptors import Site
+from surgery.checkpoint.descriptors import Layer, Producer, Segment, Site
 from surgery.engine import linear
 from surgery.engine.attention import BoundAttention, why_no_kernel
 from surgery.engine.guard import is_patched
-from surgery.engine.lora import Adapted, Term
+from surgery.engine.lora import Adapted, Term, as_one_part
 from surgery.engine.precision import Precision
-from surgery.engine.sites import BoundSite, Entry, can_quantize
+from surgery.engine.sites import Affine, BoundSite, Entry, can_quantize
 from surgery.engine.sparsity import Sparse
 from surgery.errors import OptionError
 from surgery.runtime import attention_override, diffusers_private, lora, offload
@@ -41,61 +41,82 @@ class BoundModule(NamedTuple):
 
 def needs_stock_forward(root: Any, layout: Layout) -> str:
     """The reason, if there is one."""
+    if layout.drift:
+        return layout.drift
     if torch_private.has_global_hooks():
         return "a global hook expects every module's call"
     if is_patched(type(root)):
         return "its class's forward is patched"
-    if "" in layout.attentions.values():
-        kind = type(root.processor)
-        if not diffusers_private.has_default_processor(root) or is_patched(kind, "__call__"):
+    if reason := layout.disturbance(root):
+        return reason
+    for path in layout.attentions.values():
+        kind = type(getattr(find(root, path), "processor", None))
+        if path not in layout.standalone and (kind not in layout.processors or is_patched(kind, "__call__")):
             return f"{kind.__name__} is not the stock processor"
-    return layout.disturbance(root)
+    return ""
 
 
 def bind(root: Any, layout: Layout, precision: Precision) -> BoundModule:
-    if reason := needs_stock_forward(root, layout):
+    if reason := needs_stock_forward(root, layout) or layout.unfit * (precision.device.type == "cuda"):
         return BoundModule(precision, None, reason, [], False)
-    parts, called = Parts(), []
-    read = [module for path, module in layout.skipped.items() if path not in layout.attentions]
-    for index, (name, path) in enumerate(layout.attentions.items()):
-        module = find(root, path)
-        own = binding_of(module)
-        attention = bind_attention(module, precision, precision.attention[index], precision.sparse_at(index))
-        if path and (is_watched(module) or needs_stock_forward(module, own.layout)):
-            attention = attention._replace(module=module)
-            called.append(f"{path}.")
-        elif path:
-            read += [module, *own.layout.skipped.values()]
-        setattr(parts, name, attention)
-    for site in layout.sites:
-        setattr(parts, site.role, _site(root, layout, site, precision, tuple(called)))
+    modules = {path: find(root, path) for path in layout.standalone}
+    called = [path for path, m in modules.items() if is_watched(m) or needs_stock_forward(m, binding_of(m).layout)]
+    read = [module for path, module in layout.skipped.items() if path not in called]
+    for path, module in modules.items():
+        read += [] if path in called else list(binding_of(module).layout.skipped.values())
+    parts = bind_parts(root, layout, precision, called)
     return BoundModule(precision, parts, "", offload.hooks_of(read), not called)
 
 
+def bind_parts(root: Any, layout: Layout, precision: Precision, called: list[str]) -> Parts:
+    """The attention modules that have to be `called` keep their linears to themselves."""
+    parts = Parts()
+    for index, (name, path) in enumerate(layout.attentions.items()):
+        module = find(root, path)
+        attention = bind_attention(module, precision, precision.attention[index], precision.sparse_at(index))
+        setattr(parts, name, attention._replace(module=module) if path in called else attention)
+    for index, site in enumerate(layout.sites):
+        feeds_swiglu = any([s.producer.kind.endswith("swiglu") for s in layout.sites[index + 1 : index + 2]])
+        setattr(parts, site.role, _site(root, layout, site, precision, called, feeds_swiglu))
+    return parts
+
+
 def _site(
-    root: nn.Module, layout: Layout, site: Site, precision: Precision, called: tuple[str, ...]
+    root: nn.Module, layout: Layout, site: Site, precision: Precision, called: list[str], feeds_swiglu: bool
 ) -> BoundSite:
-    """The consumers inside the `called` attention modules are left to those."""
     readers = site.fused if precision.share_quantization else site.fused[:1]
     if not precision.fuse or not can_quantize(site):
         readers = ()
     attentions = tuple([f"{path}." if path else "" for path in layout.attentions.values()])
     projections, other, codes, dense = {}, None, None, False
     for path in site.consumers:
-        if path.startswith(called):
+        if any([path.startswith(f"{module}.") for module in called]):
             dense = True
             continue
-        bound = _linears(root, path, layout.merged.get(path, ()), precision, path in readers)
-        if site.branch is None and path.startswith(attentions):
+        merged = layout.merged.get(path)
+        bound = _linears(root, path, merged, precision, path in readers)
+        takes_turns = merged is not None and merged.interleave > 0 and path in bound
+        if not takes_turns and (feeds_swiglu or (site.branch is None and path.startswith(attentions))):
             projections.update(bound)
         else:
             other = bound[path]
         for each in bound.values():
             codes, dense = codes or each.shared, dense or each.needs_dense
-    norm = None if site.producer.module is None else find(root, site.producer.module)
-    affine = torch_private.parameters(norm) if norm is not None and site.producer.affine else {}
     scale, table = _entry(root, site.scale), _entry(root, site.producer.table)
-    return BoundSite(site, projections, other, codes, dense, scale, table, affine)
+    affine = _affine(root, site.producer), _affine(root, None if site.branch is None else site.branch.norm)
+    return BoundSite(site, layout.widths[site.role], projections, other, codes, dense, scale, table, *affine)
+
+
+def _affine(root: nn.Module, norm: Producer | None) -> Affine:
+    if norm is None or norm.module is None or not norm.affine:
+        return Affine({})
+    module = find(root, norm.module)
+    return Affine(torch_private.parameters(module), _weight_offset(module))
+
+
+def _weight_offset(norm: nn.Module) -> int:
+    """A family's mixin declares one."""
+    return getattr(norm, "weight_offset", 0)
 
 
 def _entry(root: nn.Module, path: str | None) -> Entry | None:
@@ -106,24 +127,28 @@ def _entry(root: nn.Module, path: str | None) -> Entry | None:
 
 
 def _linears(
-    root: nn.Module, path: str, slices: tuple[str, ...], precision: Precision, shares: bool
+    root: nn.Module, path: str, merged: Layer | None, precision: Precision, shares: bool
 ) -> dict[str, linear.Linear]:
-    """The linear at `path`. If other code stands in for one of its `slices`, each of those instead."""
-    module = find(root, path)
+    """The linear at `path`. If other code stands in for one of its slices, each of those instead."""
+    module, segments = find(root, path), () if merged is None else merged.segments
     base, adapters, bypassed = lora.unwrap(module)
-    members = [lora.unwrap(find(root, name)) for name in slices]
-    if not all([_is_slice_of(member.base, module, index) for index, member in enumerate(members)]):
-        require_slices(root, path, slices)
-        return {name: _called(find(root, name), precision) for name in slices}
+    members = [lora.unwrap(find(root, segment.name)) for segment in segments]
+    if merged and not all([_is_slice_of(member.base, module, index) for index, member in enumerate(members)]):
+        require_slices(root, merged)
+        return {segment.name: _called(find(root, segment.name), precision) for segment in segments}
 
     bound: linear.Linear
     if type(base) is PackedLinear and not is_watched(base):
         bound, bypassed = linear.bind(base.weights, precision, shares), [*bypassed, base]
     else:
-        bound = _called(base, precision, tuple([member.base.out_features for member in members]))
-    for parts in ([adapters], [member.adapters for member in members]):
-        if any([len(part) > 0 for part in parts]):
-            bound = Adapted(bound, functools.partial(_terms, parts, precision.dtype))
+        bound = _called(base, precision, tuple([segment.rows for segment in segments]))
+    if adapters:
+        bound = Adapted(bound, functools.partial(_terms, adapters, precision.dtype))
+    if merged and any([len(member.adapters) > 0 for member in members]):
+        of_slices = [member.adapters for member in members]
+        bound = Adapted(bound, functools.partial(_terms_of_slices, of_slices, merged, precision.dtype))
+    if segments:  # a linear's two halves are one module
+        members = list({segment.name: member for segment, member in zip(segments, members, strict=True)}.values())
     hooks = offload.hooks_of([*bypassed, *[m for member in members for m in (*member.bypassed, member.base)]])
     return {path: offload.Fetched(bound, hooks) if hooks else bound}
 
@@ -131,7 +156,8 @@ def _linears(
 def _is_slice_of(module: Any, merged: Any, index: int) -> bool:
     if type(module) is not MergedSlice or is_watched(module):
         return False
-    return module.index == index and module.merged is getattr(merged, "base_layer", merged)
+    base = getattr(merged, "base_layer", merged)
+    return any([layer is base and segment == index for layer, segment in module.pieces])
 
 
 def _called(module: nn.Module, precision: Precision, widths: tuple[int, ...] = ()) -> linear.Linear:
@@ -140,32 +166,48 @@ def _called(module: nn.Module, precision: Precision, widths: tuple[int, ...] = (
     return linear.Called(module, text, widths)
 
 
-def _terms(parts: list[list[lora.Adapter]], dtype: torch.dtype) -> list[list[Term]]:
-    return [[adapter.term(dtype) for adapter in part] for part in parts]
+def _terms(adapters: list[lora.Adapter], dtype: torch.dtype) -> list[list[Term]]:
+    return [[adapter.term(dtype) for adapter in adapters]]
 
 
-def require_slices(root: nn.Module, path: str, slices: tuple[str, ...]) -> None:
+def _terms_of_slices(slices: list[list[lora.Adapter]], merged: Layer, dtype: torch.dtype) -> list[list[Term]]:
+    parts = [[each.term(dtype, rows) for each in own] for own, rows in zip(slices, merged.segments, strict=True)]
+    widths = tuple([segment.rows for segment in merged.segments])
+    regular = not merged.interleave and min(widths) == max(widths)
+    return parts if regular else as_one_part(parts, widths, merged.interleave)
+
+
+def require_slices(root: nn.Module, merged: Layer) -> None:
     """A slice runs the merged layer that was loaded, and would miss whatever has been put around that."""
-    if type(find(root, path)) is not PackedLinear:
+    if type(find(root, merged.name)) is not PackedLinear:
+        slices = ", ".join(dict.fromkeys([segment.name for segment in merged.segments]))
         raise OptionError(
-            f"An adapter on the merged layer {path} cannot be combined with another attention processor, or "
-            f"with hooks or other kinds of adapter inside attention. Target {', '.join(slices)} instead."
+            f"An adapter on the merged layer {merged.name} cannot be combined with another attention "
+            f"processor, or with hooks or other kinds of adapter beside it. Target {slices} instead."
         )
+
+
+def head_dim_of(attention: Any) -> int:
+    return getattr(attention, "head_dim", None) or attention.inner_dim // attention.heads
+
+
+def qk_norms_of(attention: nn.Module) -> dict[str, Any]:
+    children = torch_private.children(attention).items()
+    return {name: child for name, child in children if type(child).__name__.endswith("RMSNorm")}
 
 
 def bind_attention(
     module: Any, precision: Precision, kind: str, sparse: Sparse | None = None
 ) -> BoundAttention:
-    device, dtype, head_dim = precision.device, precision.dtype, module.inner_dim // module.heads
+    device, dtype, head_dim = precision.device, precision.dtype, head_dim_of(module)
     kind = "bf16" if attention_override.skips_scores(module) else kind
     sparse = None if kind == "bf16" else sparse
     if kind != "bf16" and (reason := why_no_kernel(kind, device, dtype, head_dim, False, sparse is not None)):
         raise OptionError(reason)
     stock = precision.stock_attention or attention_override.on_module(module)
     norms: dict[str, Any] = {
-        name: (Entry(torch_private.parameters(norm), "weight"), norm.eps)
-        for name, norm in torch_private.children(module).items()
-        if isinstance(norm, nn.RMSNorm)
+        name: (Entry(torch_private.parameters(norm), "weight"), norm.eps, _weight_offset(norm))
+        for name, norm in qk_norms_of(module).items()
     }
     parallel = diffusers_private.parallel_config(module.processor)
     return BoundAttention(
@@ -186,6 +228,8 @@ def _dispatch(
 ) -> Tensor:
     """diffusers' 16-bit attention, on whichever back end is in force."""
     q, k, v = (x.view(*x.shape[:2], -1, head_dim) for x in (q, k, v))
+    if (sharing := q.shape[2] // k.shape[2]) > 1:  # not every back end takes shared heads
+        k, v = k.repeat_interleave(sharing, 2), v.repeat_interleave(sharing, 2)
     parallel = None if exchange is None else exchange.parallel
     out = dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend, parallel_config=parallel)
     return out.flatten(2).to(q.dtype)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from diffusers.hooks._helpers import TransformerBlockRegistry
+from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import nn
 
@@ -15,16 +15,16 @@ class KeepsMergedLayers(nn.Module):
 
 
 def register_like(block: type, stock: type) -> None:
-    """Step caches look a block's exact class up."""
-    TransformerBlockRegistry.register(block, dataclasses.replace(TransformerBlockRegistry.get(stock)))
+    """Step caches look a block's exact class up. The fused blocks that diffusers omits return one stream."""
+    try:
+        metadata = dataclasses.replace(TransformerBlockRegistry.get(stock))
+    except ValueError:
+        metadata = TransformerBlockMetadata(return_hidden_states_index=0)
+    TransformerBlockRegistry.register(block, metadata)
 
 
 def active_backend() -> Any:
     return _AttentionBackendRegistry._active_backend
-
-
-def has_default_processor(attention: Any) -> bool:
-    return type(attention.processor) is attention._default_processor_cls
 
 
 def chosen_backend(processor: Any) -> Any:

@@ -24,6 +24,8 @@ from surgery.runtime.linear import PackedLinear
 from surgery.runtime.loaded import execution_device, ignored_blocks, is_loaded, loaded, model_dtype
 
 _PRODUCERS = {"identity": "activation kernel", "attention": "attention output", "silu": "SiLU"}
+_PRODUCERS |= {"conditioning": "as it comes", "gated_attention": "attention output, gate kernel"}
+_ACTIVATIONS = {"gelu": "GELU", "swiglu": "SwiGLU"}
 
 
 def explain(model: Any) -> str:
@@ -89,7 +91,11 @@ class _Report:
         yield "replay_launches: " + (
             f"on, {recorded} of {len(self.fused)} blocks recorded" if replays else "off"
         )
-        yield f"level: fused family {self.plan.family}"
+        drifted = [bool(binding_of(block).layout.drift) for block, _ in self.fused.values()]
+        if drifted and all(drifted):
+            yield f"level: generic, since diffusers' blocks are not those of the {self.plan.family} family"
+        else:
+            yield f"level: fused family {self.plan.family}" + f", with {sum(drifted)} generic blocks" * any(drifted)
 
     def slowness(self, option: str) -> str:
         if self.device.type != "cuda":
@@ -111,7 +117,8 @@ class _Report:
             f"{count} {state}" for state, count in sorted(states.items(), reverse=True)
         )
         for label, blocks in kinds.items():
-            line = f"{label} ({len(blocks)}): {sum(map(_gelu_in_gemm, blocks))} fused GEMM + GELU"
+            name = next((_activation(site) for sites in blocks for site in sites if _activation(site)), "GELU")
+            line = f"{label} ({len(blocks)}): {sum(map(_activation_in_gemm, blocks))} fused GEMM + {name}"
             if any(
                 binding_of(block).block.label == label and _has_shared_site(block)
                 for block, _ in self.fused.values()
@@ -128,14 +135,14 @@ class _Report:
         rows, sites = [], _sites(bound)
         for site in sites:
             descriptor = site.descriptor
-            linears = site.projections | (
-                {} if site.linear is None else {descriptor.consumers[-1]: site.linear}
-            )
+            other = [name for name in descriptor.consumers if name not in site.projections][-1:]
+            linears = site.projections | ({} if site.linear is None else {other[0]: site.linear})
             consumers = [f"{name} [{linear.describe()}]" for name, linear in linears.items()]
             reason = descriptor.reason
             if self.options.fuse and not self.options.share_quantization and len(descriptor.fused) > 1:
                 reason = "share_quantization=False"
             text = f"{self.producer(site, sites)} -> {', '.join(consumers) or 'the attention module'}"
+            text += ", norm kernel" * bool(descriptor.branch and descriptor.branch.norm)
             rows.append(f"  {descriptor.role:<20}{text}" + f" ({reason})" * bool(reason))
         for name in binding_of(block).layout.attentions:
             rows.append(f"  {name:<20}{self.attention(find(block, name), getattr(bound.parts, name))}")
@@ -145,15 +152,15 @@ class _Report:
         kind = site.descriptor.producer.kind
         if not self.options.fuse:
             return f"{kind.replace('_', ' ')} in PyTorch"
-        if kind.endswith("gelu"):
-            text = "GEMM + GELU" if _linear_before(site, sites).activation_in_gemm else "GELU kernel"
-            text = f"attention output and {text}" if kind == "attention_gelu" else text
+        if name := _activation(site):
+            text = f"GEMM + {name}" if _in_gemm(site, sites) else f"{name} kernel"
+            text = f"attention output and {text}" if kind.startswith("attention_") else text
         else:
             text = _PRODUCERS.get(kind, "norm kernel")
         return text if site.codes is None else f"{text}, stores {site.codes[0].upper()}"
 
     def attention(self, module: Any, bound: BoundAttention) -> str:
-        if reason := needs_stock_forward(module, binding_of(module).layout):
+        if bound.module is not None and (reason := needs_stock_forward(module, binding_of(module).layout)):
             return f"{type(module.processor).__name__} on the packed linears: {reason}"
         if bound.kind == "bf16":
             kernel = "hopper kernel" if bound.own_16bit else "by diffusers' back end"
@@ -207,19 +214,24 @@ def _sites(bound: BoundModule) -> list[BoundSite]:
     )
 
 
-def _linear_before(site: BoundSite, sites: list[BoundSite]) -> Any:
+def _activation(site: BoundSite) -> str:
+    return _ACTIVATIONS.get(site.descriptor.producer.kind.removeprefix("attention_"), "")
+
+
+def _in_gemm(site: BoundSite, sites: list[BoundSite]) -> bool:
     """A recipe lists an activation's site after the one that feeds its linear."""
     roles = [each.descriptor.role for each in sites]
-    return sites[roles.index(site.descriptor.role) - 1].linear
+    linear = sites[roles.index(site.descriptor.role) - 1].linear
+    return linear is not None and linear.activation_in_gemm
 
 
-def _gelu_in_gemm(sites: list[BoundSite]) -> bool:
-    before = [_linear_before(site, sites) for site in sites if site.descriptor.producer.kind.endswith("gelu")]
-    return bool(before) and all(linear.activation_in_gemm for linear in before)
+def _activation_in_gemm(sites: list[BoundSite]) -> bool:
+    fused = [_in_gemm(site, sites) for site in sites if _activation(site)]
+    return bool(fused) and all(fused)
 
 
 def _has_shared_site(block: Any) -> bool:
-    return any(site.producer.kind == "attention_gelu" for site in binding_of(block).layout.sites)
+    return any(site.producer.kind.startswith("attention_") for site in binding_of(block).layout.sites)
 
 
 def _ranges(names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Runs a family's function in place of a stock module's `forward`, and keeps its bindings and recordings."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,7 @@ class FusedBinding:
         self, function: Callable[..., Any], layout: Layout, block_name: str, block: Block | None = None
     ) -> None:
         self.function, self.layout, self.block_name, self.block = function, layout, block_name, block
+        self.first_argument = list(inspect.signature(function).parameters)[2]  # has the device and dtype
         self._kept: _Kept | None = None
 
     @property
@@ -67,7 +69,7 @@ class FusedBinding:
     def forward(self, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
             return without_gradients(module, functools.partial(self.forward, module), args, kwargs)
-        x: Tensor = args[0] if args else kwargs["hidden_states"]
+        x: Tensor = args[0] if args else kwargs[self.first_argument]
         precision = self.precision
         if precision.sparse:
             precision = precision.in_this_step()
@@ -121,9 +123,9 @@ class FusedBinding:
                 result = self.function(bound.parts, run, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        if self.block is None:  # a processor is about to call the slices
-            for path, slices in self.layout.merged.items():
-                require_slices(module, path, slices)
+        for path, merged in self.layout.merged.items():  # stock code is about to call the slices
+            if not any([path.startswith(f"{own}.") for own in self.layout.standalone]):
+                require_slices(module, merged)
         return stock_forward(module, args, kwargs)
 
     def is_settled(self) -> bool:

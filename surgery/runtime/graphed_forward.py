@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from surgery import torch_private
+from surgery import families, torch_private
 from surgery.engine.graphs import MAX_GRAPHS, StepGraphs
 from surgery.engine.guard import has_other_forward, is_patched
 from surgery.engine.sparsity import this_thread
@@ -97,7 +97,8 @@ class GraphedForward:
         return all([binding.is_settled() for binding in bindings])
 
     def may_cache_tensors(self) -> bool:
-        return loaded(self.model).plan.family is None
+        name = loaded(self.model).plan.family
+        return name is None or families.family(name).caches_tensors
 
     def obstacle(self) -> str | None:
         """What needs Python to run in every step."""

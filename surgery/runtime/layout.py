@@ -1,12 +1,12 @@
 """What the descriptors say of one fused module, and what stood inside it when it was loaded."""
 
-import dataclasses
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from surgery.checkpoint.descriptors import Layer, Site
+from surgery.checkpoint.descriptors import Layer, Producer, Site
 from surgery.runtime.hooks import is_watched
 from surgery.torch_private import children, parameters
 
@@ -15,23 +15,29 @@ class Layout(NamedTuple):
     """All names are paths from the module, so that equal blocks share their compiled code."""
 
     sites: tuple[Site, ...]
-    merged: dict[str, tuple[str, ...]]  # a merged layer's slices
-    attentions: dict[
-        str, str
-    ]  # by their names in the block. In an attention module's own layout the path is "".
+    widths: dict[str, int]  # by role
+    merged: dict[str, Layer]  # those whose segments' linears are slices
+    # By their names in the block. In an attention module's own layout the path is "".
+    attentions: dict[str, str]
+    # Those of them that have a function and a layout of their own. Any other is a part of the block.
+    standalone: tuple[str, ...]
+    processors: tuple[type, ...]  # the stock ones
     # The modules whose work the fused function does, and their settings. Linears are looked up when binding.
     skipped: dict[str, nn.Module]
     settings: dict[str, dict[str, Any]]
     members: dict[str, list[str]]
+    # Why the stock `forward` always has to run, and why it has to on a GPU.
+    drift: str = ""
+    unfit: str = ""
 
     def disturbance(self, root: nn.Module) -> str:
         """Why the stock `forward` has to run; empty if it need not."""
         for path, module in self.skipped.items():
-            if find(root, path) is not module or (path not in self.attentions and is_watched(module)):
+            if find(root, path) is not module or (path not in self.standalone and is_watched(module)):
                 return f"{path} is hooked or replaced"
         for path, settings in self.settings.items():
             module = find(root, path)
-            if path and path not in self.attentions and _members_of(module) != self.members[path]:
+            if path and path not in self.standalone and _members_of(module) != self.members[path]:
                 return f"{path} has gained or lost a module or a parameter"
             for name, value in settings.items():
                 if getattr(module, name, None) != value:
@@ -48,7 +54,13 @@ def find(root: nn.Module, path: str) -> Any:
 
 
 def layout_of(
-    root: nn.Module, name: str, sites: Iterable[Site], layers: Iterable[Layer], attentions: dict[str, str]
+    root: nn.Module,
+    name: str,
+    sites: Iterable[Site],
+    layers: Iterable[Layer],
+    attentions: dict[str, str],
+    standalone: tuple[str, ...],
+    processors: tuple[type, ...],
 ) -> Layout:
     """`name` is the module's own in the model. Whatever `sites` name outside it is left out."""
 
@@ -58,13 +70,15 @@ def layout_of(
     def local(path: str | None) -> str | None:
         return next(iter(inside(path)), None)
 
+    def local_norm(norm: Producer) -> Producer:
+        return replace(norm, module=local(norm.module), table=local(norm.table))
+
     own = tuple(
-        dataclasses.replace(
+        replace(
             site,
             block="",
-            producer=dataclasses.replace(
-                site.producer, module=local(site.producer.module), table=local(site.producer.table)
-            ),
+            producer=local_norm(site.producer),
+            branch=site.branch and replace(site.branch, norm=site.branch.norm and local_norm(site.branch.norm)),
             consumers=inside(*site.consumers),
             fused=inside(*site.fused),
             scale=local(site.scale),
@@ -74,23 +88,30 @@ def layout_of(
         if inside(*site.consumers)
     )
     merged = {
-        path: inside(*(s.name for s in layer.segments))
+        path: replace(layer, name=path, segments=tuple(replace(s, name=inside(s.name)[0]) for s in layer.segments))
         for layer in layers
-        if len(layer.segments) > 1
+        if layer.name != layer.segments[0].name
         for path in inside(layer.name)
     }
-    # An attention module inside a block answers for its own parts.
-    apart = tuple(f"{path}." for path in attentions.values() if path)
+    apart = tuple(f"{path}." for path in standalone)
     modules = {
         path: m
         for path, m in root.named_modules()
         if not isinstance(m, nn.Linear) and not path.startswith(apart)
     }
     settings = {path: settings_of(module) for path, module in modules.items()}
+    for norm in norms_of(own):
+        settings[str(norm.module)]["eps"] = norm.eps
     members = {path: _members_of(module) for path, module in modules.items()}
-    return Layout(
-        own, merged, attentions, {path: m for path, m in modules.items() if path}, settings, members
-    )
+    skipped = {path: m for path, m in modules.items() if path}
+    widths = {site.role: find(root, site.consumers[0]).in_features for site in own}
+    return Layout(own, widths, merged, attentions, standalone, processors, skipped, settings, members)
+
+
+def norms_of(sites: Iterable[Site]) -> list[Producer]:
+    """Those that stand for a module, at a site or at the end of its branch."""
+    producers = [each for site in sites for each in (site.producer, site.branch and site.branch.norm)]
+    return [producer for producer in producers if producer and producer.module is not None]
 
 
 def _members_of(module: nn.Module) -> list[str]:

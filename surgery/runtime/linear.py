@@ -1,5 +1,6 @@
 """The packed linear that stock code sees, and the slices that keep the names of merged linears."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -176,24 +177,29 @@ class _PartOfBias(Tensor):
 
 
 class MergedSlice(_Facade):
-    """Stands where `to_q`, `to_k` or `to_v` stood, so that LoRAs and foreign processors find it."""
+    """Stands where a linear stood whose rows were merged or rearranged, so that LoRAs and stock code find it."""
 
-    merged: PackedLinear
+    pieces: tuple[tuple[PackedLinear, int], ...]  # the layer and the segment of each run of its rows
 
-    def __init__(self, merged: PackedLinear, index: int) -> None:
-        super().__init__(merged.in_features, merged.weights.widths[index])
-        self.__dict__["merged"] = merged  # not a child: its tensors would be listed and moved twice
-        self.index = index
+    def __init__(self, pieces: Sequence[tuple[PackedLinear, int]]) -> None:
+        super().__init__(pieces[0][0].in_features, sum(layer.weights.widths[index] for layer, index in pieces))
+        self.pieces = tuple(pieces)  # not children: their tensors would be listed and moved twice
 
     def forward(self, input: Tensor) -> Tensor:
-        if is_watched(self.merged):  # whoever watches it expects all its columns
-            return self.merged(input).split(self.merged.weights.widths, -1)[self.index].contiguous()
-        return self.merged(input, segment=self.index)
+        parts, whole, last = [], input, None
+        for layer, index in self.pieces:
+            if not (layer.weights.interleave or is_watched(layer)):  # whoever watches it expects all columns
+                parts.append(layer(input, segment=index))
+                continue
+            whole, last = whole if layer is last else layer(input), layer
+            parts.append(layer.weights.part(whole, index).contiguous())
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     @property
     def bias(self) -> Any:
-        bias = self.merged.bias
-        part = None if bias is None else bias.detach().split(self.merged.weights.widths)[self.index]
+        """No recipe rearranges a linear that has one, so it is a view."""
+        layer, index = self.pieces[0]
+        part = None if layer.bias is None else layer.weights.part(layer.bias.detach(), index)
         return part if part is None or torch.compiler.is_compiling() else part.as_subclass(_PartOfBias)
 
     @bias.setter
@@ -209,7 +215,7 @@ class MergedSlice(_Facade):
         return type(self).bias.fset(self, param)  # type: ignore[attr-defined]
 
     def decode(self) -> Tensor:
-        return self.merged.decode().split(self.merged.weights.widths)[self.index]
+        return torch.cat([layer.weights.part(layer.decode(), index, 0) for layer, index in self.pieces])
 
     def placement(self) -> tuple[torch.dtype, torch.device]:
-        return self.merged.placement()
+        return self.pieces[0][0].placement()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from surgery.checkpoint.descriptors import Segment
 from surgery.engine.lora import Term
 from surgery.runtime.hooks import is_watched
 from surgery.torch_private import children, parameters
@@ -18,8 +19,11 @@ class Adapter(NamedTuple):
     up: dict[str, Any]
     scalings: dict[str, Any]
 
-    def term(self, dtype: torch.dtype) -> Term:
-        tensors = (self.down["weight"], self.up["weight"], self.up["bias"])
+    def term(self, dtype: torch.dtype, rows: Segment | None = None) -> Term:
+        """For the whole linear, or for those of its rows."""
+        tensors = [self.down["weight"], self.up["weight"], self.up["bias"]]
+        if rows is not None and rows.rows != tensors[1].shape[0]:
+            tensors[1:] = [x if x is None else x.narrow(0, rows.start, rows.rows) for x in tensors[1:]]
         down, up, bias = (x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors)
         return Term(down, up, bias, self.scalings[self.name])
 

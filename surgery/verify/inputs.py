@@ -25,7 +25,7 @@ def check_tokens(tokens: int) -> None:
         raise OptionError(f"--tokens must be from 1 to {MAX_TOKENS}, not {tokens}.")
 
 
-def random_inputs(model: Any, tokens: int = DEFAULT_TOKENS) -> dict[str, Tensor]:
+def random_inputs(model: Any, tokens: int = DEFAULT_TOKENS) -> dict[str, Any]:
     """One image of at least `tokens` tokens, halfway through denoising."""
     name, dtype = loaded(model).plan.family, model_dtype(model)
     if name is None:
@@ -38,7 +38,7 @@ def random_inputs(model: Any, tokens: int = DEFAULT_TOKENS) -> dict[str, Tensor]
         return torch.randn(shape, generator=rng).to(dtype)
 
     inputs = families.family(name).sample_inputs(model.config, -(-tokens // width), width, normal)
-    return {key: tensor.to(model.device) for key, tensor in inputs.items()}
+    return tree_map_only(Tensor, lambda tensor: tensor.to(model.device), inputs)
 
 
 def read_inputs(model: Any, path: Path) -> dict[str, Any]:

@@ -17,13 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surgery import formats
-from surgery.engine.attention import BoundAttention, Rope
+from surgery.engine.attention import BoundAttention
+from surgery.engine.rope import AnyRope
 from surgery.engine.linear import Linear, Packed
 from surgery.engine.lora import Adapted
-from surgery.engine.run import Run, Unfused
+from surgery.engine.run import Joining, Keys, Run, Unfused
 from surgery.engine.sites import BoundSite
 from surgery.errors import OptionError
-from surgery.ops.qk import QKNorm
+from surgery.ops.qk import QKNorm, put_tokens
 from surgery.ops.records import Epilogue, Modulation, Operand, Store
 from surgery.ops.store import dequantize
 from surgery.runtime.adopt import BINDING, binding_of
@@ -32,6 +33,7 @@ from surgery.runtime.configure import configure
 from surgery.runtime.fused import FusedBinding
 from surgery.runtime.loaded import loaded
 from surgery.runtime.offload import Fetched
+from surgery.verify.inputs import outputs_of
 from surgery.verify.measures import activation_mode, clipped_share, cosine, relative_error
 
 MIN_EQUAL_CODES = 0.995
@@ -71,7 +73,7 @@ class Agreement:
 
 
 @torch.no_grad()
-def compare_paths(model: Any, inputs: dict[str, Tensor]) -> Agreement:
+def compare_paths(model: Any, inputs: dict[str, Any]) -> Agreement:
     """Runs a loaded transformer on `inputs` under its current options, which it has again afterwards."""
     state = loaded(model)
     if state.plan.family is None:
@@ -85,14 +87,14 @@ def compare_paths(model: Any, inputs: dict[str, Tensor]) -> Agreement:
         outputs = []
         for fuse in (False, True):
             configure(model, fuse=fuse, cuda_graph=False)
-            outputs.append(model(**inputs, return_dict=False)[0])
+            outputs.append(torch.cat([y.flatten() for y in outputs_of(model, inputs)]))
         if state.options.gemm == "auto":  # it may pick a back end for each path, and two round differently
             configure(model, gemm="fixed")
         for name in state.plan.blocks:
             block = model.get_submodule(name)
             undo.callback(setattr, block, BINDING, binding_of(block))
             setattr(block, BINDING, _BothPaths(binding_of(block), results))
-        model(**inputs)
+        outputs_of(model, inputs)
     return Agreement(activation_mode(model), tuple(results), cosine(*outputs))
 
 
@@ -103,7 +105,7 @@ class _BothPaths:
         self.binding, self.results = binding, results
 
     def forward(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        binding, x = self.binding, args[0] if args else kwargs["hidden_states"]
+        binding, x = self.binding, args[0] if args else kwargs[self.binding.first_argument]
         apart = binding.precision._replace(fuse=False, activation_in_gemm=False)
         plain, bound = (binding.bind(block, each, x.device, x.dtype) for each in (apart, binding.precision))
         if not bound.recordable:
@@ -127,8 +129,8 @@ class _Noting(Unfused):
     def __init__(self) -> None:
         self.notes: deque[Tensor] = deque()
 
-    def modulation(self, emb: Tensor, site: BoundSite) -> Modulation:
-        rows = super().modulation(emb, site)
+    def modulation(self, emb: Tensor, site: BoundSite, shape: tuple[int, int] | None = None) -> Modulation:
+        rows = super().modulation(emb, site, shape)
         self.notes.append(rows.values)
         return rows
 
@@ -141,10 +143,14 @@ class _Noting(Unfused):
             self.notes.append(y.values)
         return y
 
-    def _qk_norm(self, name: str, x: Tensor, how: QKNorm, out: Any, first: int, *v: Any) -> Tensor:
-        out = super()._qk_norm(name, x, how, out, first, *v)
-        self.notes.append(out.narrow(1, first, x.shape[1]))
+    def _qk_norm(self, name: str, x: Tensor, how: QKNorm, out: Any, first: int, joining: Joining) -> Tensor:
+        out = super()._qk_norm(name, x, how, out, first, joining)
+        self.notes.append(_tokens(out, first, x.shape[1], joining.places))
         return out
+
+    def join(self, y: Tensor, site: BoundSite, stream: Tensor | None, rows: Modulation | None = None) -> Tensor:
+        self.notes.append(super().join(y, site, stream, rows))
+        return self.notes[-1]
 
 
 class _Comparing(Run):
@@ -170,10 +176,11 @@ class _Comparing(Run):
         result = SiteResult(self.block, site, form, equal, relative_error(fused, unfused), clipped)
         self.found.setdefault(site, []).append(result)
 
-    def modulation(self, emb: Tensor, site: BoundSite) -> Modulation:
+    def modulation(self, emb: Tensor, site: BoundSite, shape: tuple[int, int] | None = None) -> Modulation:
         """SiLU and the quantization run inside the GEMV, so its result is what can be compared."""
-        rows, noted, packed = super().modulation(emb, site), self.notes.popleft(), _packed(site.linear)
-        clipped = None if packed is None else clipped_share(packed.weights, F.silu(emb), self.activations)
+        rows, noted, packed = super().modulation(emb, site, shape), self.notes.popleft(), _packed(site.linear)
+        read = F.silu(emb) if site.descriptor.producer.kind == "silu" else emb
+        clipped = None if packed is None else clipped_share(packed.weights, read, self.activations)
         self.compare(site.descriptor.role, "dense", rows.values, noted, clipped)
         return rows._replace(values=noted)
 
@@ -183,11 +190,7 @@ class _Comparing(Run):
         noted = self.notes.popleft()
         self._compare_input(site.descriptor.role, linear, h, noted)
         y = super()._multiply(Operand(noted), site, linear, epilogue, to)
-        if epilogue.residual is None:
-            return y
-        stream = self.notes.popleft()
-        self.compare(_OUTPUT, "dense", _saturated(y.values), _saturated(stream))
-        return Operand(stream)
+        return y if epilogue.residual is None else Operand(self._as_noted(y.values))
 
     def _compare_input(self, role: str, linear: Linear, h: Operand, noted: Tensor) -> None:
         packed, width = _packed(linear), noted.shape[2]
@@ -199,13 +202,13 @@ class _Comparing(Run):
             clipped = clipped_share(packed.weights, noted, self.activations)
             self.compare(role, packed.format or "dense", found, expected, clipped)
 
-    def queries(self, attn: BoundAttention, rope: Rope | None, **parts: Tensor) -> Tensor:
+    def queries(self, attn: BoundAttention, rope: AnyRope, **parts: Tensor) -> Tensor:
         self._enter(attn)
         return super().queries(attn, rope, **parts)
 
     def keys_and_values(
-        self, attn: BoundAttention, rope: Rope | None, **parts: tuple[Tensor, Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
+        self, attn: BoundAttention, rope: AnyRope, **parts: tuple[Tensor, Tensor]
+    ) -> Keys:
         self._enter(attn)
         return super().keys_and_values(attn, rope, **parts)
 
@@ -213,11 +216,11 @@ class _Comparing(Run):
         """`attn` may be a copy that was made for this call. It shares the table of norms."""
         self.attending = next(path for path, bound in self.attentions.items() if bound.norms is attn.norms)
 
-    def _qk_norm(self, name: str, x: Tensor, how: QKNorm, out: Any, first: int, *v: Any) -> Tensor:
-        out = super()._qk_norm(name, x, how, out, first, *v)
+    def _qk_norm(self, name: str, x: Tensor, how: QKNorm, out: Any, first: int, joining: Joining) -> Tensor:
+        out = super()._qk_norm(name, x, how, out, first, joining)
         site, written, noted = (
             f"{self.attending}.{name}",
-            out.narrow(1, first, x.shape[1]),
+            _tokens(out, first, x.shape[1], joining.places),
             self.notes.popleft(),
         )
         if out.dtype == torch.uint8:
@@ -226,8 +229,23 @@ class _Comparing(Run):
             self.compare(site, "e4m3", formats.decode_e4m3(written), codes, saturated)
         else:
             self.compare(site, "dense", written, noted)
-        written.copy_(noted)
+        put_tokens(out, noted, first, joining.places)
         return out
+
+    def join(self, y: Tensor, site: BoundSite, stream: Tensor | None, rows: Modulation | None = None) -> Tensor:
+        return self._as_noted(super().join(y, site, stream, rows))
+
+    def _as_noted(self, stream: Tensor) -> Tensor:
+        noted = self.notes.popleft()
+        self.compare(_OUTPUT, "dense", _saturated(stream), _saturated(noted))
+        return noted
+
+
+def _tokens(out: Tensor, first: int, count: int, places: Tensor | None) -> Tensor:
+    """The inverse of `put_tokens`."""
+    if places is None:
+        return out.narrow(1, first, count)
+    return out.take_along_dim(places.narrow(1, first, count).long()[..., None], 1)
 
 
 def _packed(linear: Linear) -> Packed | None:

@@ -16,6 +16,7 @@ from surgery.ops.expand import Expansion
 from surgery.ops.gemm.problem import Call, Product
 
 CHANNELS = DEPTH = 128  # of a tile, and of a step
+TILE_TOKENS = range(64, 257, 16)
 _SHARED_BYTES = 227 * 1024
 _GROUP_ROWS = 2048  # rows of x that stay in L2 while the weights stream past
 
@@ -88,7 +89,7 @@ def tiling_for(processors: int, rows: int, channels: int) -> Tiling:
         waves = -(-(-(-rows // tokens) * channels // CHANNELS) // processors)
         return waves * (max(tokens, 48 + 0.7 * tokens) + 6)
 
-    return Tiling(min(range(64, 257, 16), key=cost), 1 if channels // CHANNELS % 2 else 2)
+    return Tiling(min(TILE_TOKENS, key=cost), 1 if channels // CHANNELS % 2 else 2)
 
 
 @functools.cache
