@@ -11,7 +11,6 @@ from surgery.engine.precision import Precision
 from surgery.engine.weights import PackedWeights
 from surgery.ops import gemm
 from surgery.ops.activation import activation
-from surgery.ops import selftest_variants
 from surgery.ops.gemv import gemv
 from surgery.ops.quantize_tokens import quantize_tokens
 from surgery.ops.records import DENSE, PLAIN, Epilogue, LowRank, Operand, Store, Weight
@@ -98,9 +97,6 @@ class Packed(Linear):
         self.format, self.factor = weights.input_format(precision.activations)
         widths = weights.widths if segment is None else (weights.widths[segment],)
         self.gemm = gemm.bind(precision.device, precision.dtype, precision.gemm, self.format, widths)
-        if weights.interleave and precision.activation_in_gemm:
-            kind = weights.format, weights.row_scales, weights.calibrated
-            selftest_variants.swiglu_gemm(precision.device, precision.dtype, precision.activations, precision.gemm, kind)
         if shares and self.format is not None:
             self.shared, self.needs_dense = (self.format, self.factor), weights.rank > 0
 

@@ -12,6 +12,7 @@ from surgery.engine.attention import KEY, QUERY, BoundAttention, attend, attend_
 from surgery.engine.linear import Linear, finish
 from surgery.engine.rope import AnyRope
 from surgery.engine.sites import BoundSite
+from surgery.ops import selftest_variants
 from surgery.ops.attention.problem import Problem
 from surgery.ops.gated import gated, gated_reference
 from surgery.ops.key_places import key_places
@@ -110,7 +111,10 @@ class Run:
         if kept is None and (attn.kind != "bf16" or len(parts) == 1):
             return Keys(self._qk_norms(attn, KEY, rope, keys, {}, None, None), list(values.values()))
         whole = _room_for(list(values.values()), False)
-        places, lengths = (None, None) if kept is None else key_places(kept.expand(len(whole), -1), whole.shape[1])
+        if kept is None:
+            return Keys(self._qk_norms(attn, KEY, rope, keys, values, whole, None), [whole])
+        selftest_variants.padding(whole.device, whole.dtype)
+        places, lengths = key_places(kept.expand(whole.shape[0], -1), whole.shape[1])
         return Keys(self._qk_norms(attn, KEY, rope, keys, values, whole, places), [whole], lengths)
 
     def _qk_norms(

@@ -91,6 +91,12 @@ class BoundSite(NamedTuple):
         return self.branch_affine.norm(branch.norm, rows, None, branch.gate, squash=branch.squash, stream=stream)
 
 
+def needs_variants(site: Site) -> bool:
+    """Whether it is of a kind that the self-test of every model does not cover."""
+    how = site.producer
+    return how.kind in ("rms_norm", "swiglu", "gated_attention") or (how.scale is not None and how.table is None)
+
+
 def can_quantize(site: Site) -> bool:
     """Whether the producer has a static scale, or sees the whole rows from which to compute theirs."""
     return site.scale is not None or site.producer.kind in ("layer_norm", "rms_norm", "identity", "gated_attention")

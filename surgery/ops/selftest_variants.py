@@ -1,6 +1,5 @@
 """The self-tests of kernels that only some families and calls use. Each does nothing on the CPU."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,7 +21,7 @@ _UNFUSED = "Use fuse=False"
 def _self_test(checks: Callable[..., Iterator[Check]]) -> Callable[..., None]:
     @rehearsal.self_test
     def test(device: torch.device, *arguments: Any) -> None:
-        selftest.verify_all(device, functools.partial(checks, *arguments))
+        selftest.verify_all(checks(*arguments), device)
 
     @torch.compiler.assume_constant_result
     def on_a_gpu(device: torch.device, *arguments: Any) -> None:
@@ -62,10 +61,10 @@ def padding_checks(dtype: torch.dtype) -> Iterator[Check]:
 
 
 def gemm_checks(dtype: torch.dtype, activations: str, backend: str, kind: LayerKind) -> Iterator[Check]:
-    normal, gpu = selftest.noise(dtype), torch.cuda.current_device()
+    normal = selftest.noise(dtype)
     gates = Residual(normal(1, TOKENS, COLUMNS), _picked_rows(normal, COLUMNS), 2)
-    steps = {" with SwiGLU": Epilogue("swiglu"), " with picked gates": Epilogue(None, gates)}
-    return selftest.epilogue_checks(gpu, dtype, activations, backend, kind, steps)
+    steps = {" with picked gates": Epilogue(None, gates), " with SwiGLU": Epilogue("swiglu")}
+    yield from selftest.epilogue_checks(dtype, activations, backend, kind, steps)
 
 
 def _gated(gate: Tensor, x: Tensor) -> Tensor:

@@ -14,9 +14,10 @@ from surgery.engine.attention import BoundAttention, why_no_kernel
 from surgery.engine.guard import is_patched
 from surgery.engine.lora import Adapted, Term, as_one_part
 from surgery.engine.precision import Precision
-from surgery.engine.sites import Affine, BoundSite, Entry, can_quantize
+from surgery.engine.sites import Affine, BoundSite, Entry, can_quantize, needs_variants
 from surgery.engine.sparsity import Sparse
 from surgery.errors import OptionError
+from surgery.ops import selftest_variants
 from surgery.runtime import attention_override, diffusers_private, lora, offload
 from surgery.runtime.adopt import binding_of
 from surgery.runtime.hooks import is_watched
@@ -70,6 +71,10 @@ def bind(root: Any, layout: Layout, precision: Precision) -> BoundModule:
 
 def bind_parts(root: Any, layout: Layout, precision: Precision, called: list[str]) -> Parts:
     """The attention modules that have to be `called` keep their linears to themselves."""
+    if precision.fuse and any([needs_variants(site) for site in layout.sites]):
+        selftest_variants.producers(precision.device, precision.dtype)
+        for kind in precision.layer_kinds:
+            selftest_variants.gemms(precision.device, precision.dtype, precision.activations, precision.gemm, kind)
     parts = Parts()
     for index, (name, path) in enumerate(layout.attentions.items()):
         module = find(root, path)

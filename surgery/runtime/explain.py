@@ -19,6 +19,7 @@ from surgery.runtime import graphed_forward, sparse
 from surgery.runtime.adopt import Bound, BoundBlock, binding_of
 from surgery.runtime.binding import DTYPE_NAMES, BoundModule, needs_stock_forward
 from surgery.runtime.configure import exemption
+from surgery.runtime.decoder import explain_decoder, is_vae, vaes_of
 from surgery.runtime.layout import find
 from surgery.runtime.linear import PackedLinear
 from surgery.runtime.loaded import execution_device, ignored_blocks, is_loaded, loaded, model_dtype
@@ -29,12 +30,14 @@ _ACTIVATIONS = {"gelu": "GELU", "swiglu": "SwiGLU"}
 
 
 def explain(model: Any) -> str:
-    """A report on a transformer, or on each one of a pipeline, as it would run now."""
+    """A report on a transformer or a VAE, or on each one of a pipeline, as it would run now."""
     components = getattr(model, "components", None)
     found = {name: part for name, part in (components or {}).items() if is_loaded(part)}
-    if found:
+    if components and (found := found | vaes_of(model)):
         return "\n\n".join(f"{name}: {explain(part)}" for name, part in found.items())
-    return "\n".join(map(printable, _Report(torch_private.uncompiled(model)).lines()))
+    model = torch_private.uncompiled(model)
+    lines = explain_decoder(model).splitlines() if is_vae(model) else _Report(model).lines()
+    return "\n".join(map(printable, lines))
 
 
 class _Report:
