@@ -17,8 +17,8 @@ from surgery.checkpoint.findings import CONVERT_AGAIN, Finding, Findings, Unsoun
 from surgery.checkpoint.format import validate
 from surgery.checkpoint.format.config import read_config
 from surgery.checkpoint.model.config_values import check_bookkeeping
-from surgery.checkpoint.model.from_recipe import read_settings
 from surgery.checkpoint.model.recipe import recipe_for_class
+from surgery.checkpoint.model.settings import read_settings
 from surgery.checkpoint.pack import pack
 from surgery.checkpoint.plan import make_plan
 from surgery.checkpoint.report import Report, Summary, measure

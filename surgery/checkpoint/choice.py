@@ -59,7 +59,7 @@ class Request:
     def choose(self, model: Architecture, component: str) -> Choice:
         """`component` is the model's name in its pipeline, with which a pattern may begin."""
         names = Names(model.linears)
-        ignored, matched = names.match(self._spared_by_recipe(model))[0], set()
+        ignored, matched = spared_by_recipe(model, self.format), set()
         for pattern in self.ignore:
             own = "*" if component and pattern == component else pattern.removeprefix(f"{component}.")
             if covered := names.match(_with_children([own]))[0]:
@@ -87,11 +87,19 @@ class Request:
             return f"{self.format} leaves nothing to quantize: no block has a linear that is not spared."
         return ""
 
-    def _spared_by_recipe(self, model: Architecture) -> list[str]:
-        """FP8 is exact enough for every block, so it spares only what a recipe file adds to its family's."""
-        usual = recipe_for_class(model.model_class)
-        waived = usual.ignore if usual and self.format == "fp8" else ()
-        return _with_children([p for p in model.recipe.ignore if p not in waived]) if model.recipe else []
+
+def spared_by_recipe(model: Architecture, format: str) -> set[str]:
+    """FP8 is exact enough for every block, so it spares only what a recipe file adds to its family's."""
+    if model.recipe is None:
+        return set()
+    names, usual, blocks = Names(model.linears), recipe_for_class(model.model_class), set(model.blocks)
+    added = [pattern for pattern in model.recipe.ignore if not usual or pattern not in usual.ignore]
+    spared = names.match(_with_children(list(model.recipe.ignore)))[0]
+    # Block numbers are those of a full-size model. In a shallow one, they may leave nothing to quantize.
+    too_shallow = all(name in spared for name in model.linears if block_of(name, blocks))
+    if format == "fp8" or (too_shallow and model.recipe.or_generic):
+        return names.match(_with_children(added))[0]
+    return spared
 
 
 def _with_children(patterns: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 from surgery.checkpoint.choice import Choice, Format
 from surgery.checkpoint.descriptors import Attention, Layer, Plan, Site
 from surgery.checkpoint.format.contents import site_scale
+from surgery.checkpoint.format.tiles import BLOCK
 from surgery.checkpoint.model.architecture import Architecture, Merge, UnplannedSite
 from surgery.checkpoint.model.names import block_of
 from surgery.checkpoint.source.linears import Packed
@@ -64,8 +65,10 @@ def _plan(subject: _Subject, amax: Mapping[str, np.ndarray]) -> Plan:
     model = subject.model
     merged: dict[str, dict[str, Merge]] = {}  # the layers that take a linear's rows
     notes: dict[str, str] = {}  # an obstacle is reported at the site that the would-be members read
+    # The layers that share a linear are made together or not at all.
+    uneven = {merge.linears: merge for merge in model.merges.values() if not merge.has_whole_runs}
     for name, merge in model.merges.items():
-        if not (obstacle := _against_merging(subject, merge)):
+        if not (obstacle := _against_merging(subject, uneven.get(merge.linears, merge))):
             for linear in merge.linears:
                 merged.setdefault(linear, {})[name] = merge
         elif any(linear in subject.packed for linear in merge.linears):
@@ -92,6 +95,8 @@ def _against_merging(subject: _Subject, merge: Merge) -> str:
     members = merge.linears
     if not all(name in subject.packed for name in members):
         return "only some are quantized"
+    if not merge.has_whole_runs:
+        return f"SwiGLU's {merge.segments[0].rows} rows are no multiple of {merge.interleave}"
     linears = [subject.packed[name] for name in members]
     if len({name in subject.ignored for name in members}) > 1:
         return "only some are ignored"
@@ -112,7 +117,7 @@ def _layer(subject: _Subject, name: str, merge: Merge) -> Layer:
     member = merge.linears[0]
     first = subject.packed[member]
     reason = "ignored" if member in subject.ignored else ""
-    row_scales = any(subject.packed[linear].row_scales for linear in merge.linears)
+    row_scales = merge.needs_row_scales or any(subject.packed[linear].row_scales for linear in merge.linears)
     return Layer(
         name=name,
         format=first.format,
@@ -166,6 +171,8 @@ def _against_fusing(subject: _Subject, name: str, layer: Layer | None, first: La
         return "ignored" if name in subject.ignored else "not quantized"
     if not layer.quantize_input:
         return layer.reason
+    if layer.in_features % BLOCK:
+        return f"its {layer.in_features} inputs are no multiple of {BLOCK}"
     if layer.rank:
         return "a low-rank branch needs the unquantized input"
     if layer.smoothing:

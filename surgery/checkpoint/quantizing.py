@@ -74,7 +74,9 @@ def quantized_codes(
     if layer.format == "nvfp4":
         maxima = [rounding.row_maxima(weight) for part in parts for weight in bands(part)]
         tensor_scale = rounding.nvfp4_scale(torch.cat(maxima))
-        scales["weight_scale_bits"] = tensor_scale.cpu().numpy().repeat(len(parts))
+        scales["weight_scale_bits"] = (
+            tensor_scale.cpu().numpy().repeat(layer.out_features if layer.row_scales else len(parts))
+        )
     yield from joined(layer, [encode(part, kept) for part, kept in zip(parts, found, strict=True)])
     by_row = np.concatenate(list(joined(layer, [iter(kept) for kept in found])))
     scales["block_scales" if layer.format == "nvfp4" else "weight_scale_bits"] = by_row

@@ -1,5 +1,6 @@
 """Turns one stock model into a re-packed one, in place. Every refusal comes before the first change."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -12,10 +13,9 @@ from surgery.checkpoint.files import hashing
 from surgery.checkpoint.format.config import make_config
 from surgery.checkpoint.format.contents import contents
 from surgery.checkpoint.format.records import Checksums, Origin
-from surgery.checkpoint.model.from_class import describe_class
-from surgery.checkpoint.model.from_recipe import describe_recipe
+from surgery.checkpoint.model.levels import describe_model
 from surgery.checkpoint.model.names import full_name
-from surgery.checkpoint.model.recipe import TableRule, recipe_for_class
+from surgery.checkpoint.model.recipe import TableRule
 from surgery.checkpoint.plan import plan_choice, with_uniform
 from surgery.engine.guard import has_other_forward
 from surgery.errors import CheckpointError, OptionError
@@ -41,14 +41,11 @@ class Repacking:
         twin = stock.empty_twin(model)
         stock.refuse_hooks(model)
         kind, config = type(model).__name__, stock.config_of(model)
-        recipe, file = recipe_for_class(kind), f"The config of the {kind}"
-        self.structure = (
-            describe_recipe(recipe, config, file) if recipe else describe_class(kind, config, file)
-        )
+        self.structure = describe_model(kind, config, f"The config of the {kind}")
         self.choice = request.choose(self.structure, component)
         plan = plan_choice(self.structure, self.choice)
         with stock.without_adapters(model):
-            stock.refuse_changes(model, twin, plan.blocks if recipe else ())
+            stock.refuse_changes(model, twin, plan.blocks if plan.family else ())
             tensors = self._own_tensors()
             self.device, self.dtype = execution_device(model), self._dtype()
             self._refuse_watchers()
@@ -67,6 +64,8 @@ class Repacking:
 
     def run(self) -> None:
         last_reader = {part.name: layer for layer in self.plan.layers for part in layer.segments}
+        if self.structure.misfit:
+            warnings.warn(f"{self.structure.misfit} It runs at the generic level.", stacklevel=2)
         with stock.without_adapters(self.model):
             tensors = {name: self._folded(table) for name, table in self.structure.tables.items()}
             try:
@@ -116,7 +115,9 @@ class Repacking:
         maxima = _joined(layer, [_rows(self.maxima[part.name], part) for part in layer.segments])
         if layer.format == "fp8":
             return rounding.fp8_scales(maxima)
-        return rounding.nvfp4_scale(maxima).repeat(len(layer.segments))
+        return rounding.nvfp4_scale(maxima).repeat(
+            layer.out_features if layer.row_scales else len(layer.segments)
+        )
 
     def _quantized(self, layer: Layer) -> dict[str, Tensor]:
         """Computed where the model runs, and put where it rests: under model offloading, those differ."""

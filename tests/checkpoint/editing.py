@@ -116,9 +116,7 @@ def decoded_weights(folder):
             values = formats.decode_nvfp4(codes, tensors[f"{layer.name}.block_scales"])
         else:
             values = formats.decode_e4m3(codes)
-        if layer.interleave and not layer.row_scales:
-            scales = scales[torch.arange(len(codes)) // layer.interleave % len(scales)]
-        elif not layer.row_scales:
+        if not layer.row_scales:
             scales = scales.repeat_interleave(torch.tensor([segment.rows for segment in layer.segments]))
         assert not values[:, layer.in_features :].any()
         return values[:, : layer.in_features] * scales[:, None]

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 
-import diffusers
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,8 +12,6 @@ from surgery import formats
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
 from surgery.checkpoint.files import tensors
-from surgery.checkpoint.model.from_recipe import describe_recipe
-from surgery.checkpoint.model.recipe import load_recipe
 from surgery.checkpoint.source import block_scales
 from surgery.errors import CheckpointError
 from tests.checkpoint.editing import (
@@ -179,40 +176,11 @@ def test_a_repacked_checkpoint_is_not_converted_again(converted, tmp_path):
         convert(converted(), tmp_path / "again")
 
 
-@pytest.mark.parametrize(
-    ("family", "config"),
-    [
-        ("wan", {}),
-        ("wan", dict(num_attention_heads=12, num_layers=30, ffn_dim=8960, cross_attn_norm=False)),
-        (
-            "wan",
-            dict(in_channels=36, image_dim=1280, added_kv_proj_dim=5120, pos_embed_seq_len=514, num_layers=2),
-        ),
-        ("wan", dict(num_attention_heads=24, ffn_dim=14336, in_channels=48, out_channels=48, num_layers=2)),
-        ("flux", dict(guidance_embeds=True)),
-        ("flux", dict(in_channels=384, out_channels=64, num_layers=1, num_single_layers=0)),
-    ],
-)
-def test_recipes_describe_diffusers_models(family, config):
-    recipe = load_recipe(family)
-    with torch.device("meta"):
-        stock = getattr(diffusers, recipe.model_class)(**config)
-    model = describe_recipe(recipe, config, "config.json")
-    assert model.shapes() == {name: tuple(tensor.shape) for name, tensor in stock.state_dict().items()}
-    assert set(model.linears) == {n for n, m in stock.named_modules() if isinstance(m, torch.nn.Linear)}
-    modules = dict(stock.named_modules())
-    for norm in (site.producer for site in model.sites if site.producer.kind == "layer_norm"):
-        assert isinstance(module := modules[norm.module], torch.nn.LayerNorm)
-        assert (module.eps, module.elementwise_affine) == (norm.eps, norm.affine)
-    assert {key for key in stock.config if key[0] != "_"} == {*model.settings, *recipe.unused}
-    in_blocks = [name for name in model.linears if "blocks." in name]
-    assert sorted(name for site in model.sites for name in site.linears) == sorted(in_blocks)
-
-
-def test_converting_loads_neither_torch_nor_diffusers(export, tmp_path):
+@pytest.mark.parametrize("name", ["flux_nvfp4", "wan_animate"])
+def test_converting_loads_neither_torch_nor_diffusers(export, tmp_path, name):
     code = (
         "import sys; from surgery.cli import main\n"
         "assert main(['convert', *sys.argv[1:]]) == 0 == main(['check', sys.argv[2]])\n"
         "assert not {'torch', 'diffusers'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code, export("flux_nvfp4"), tmp_path / "out"], check=True)
+    subprocess.run([sys.executable, "-c", code, export(name), tmp_path / "out"], check=True)

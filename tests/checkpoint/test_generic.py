@@ -44,7 +44,9 @@ from tests.support.readback import decode_weight
 def test_every_tensor_of_a_real_export_reads_back(export, converted, name):
     out, source, report = converted(name), load_tensors(export(name)), check(export(name))
     plan, packed = load_plan(out), load_tensors(out)
-    assert report.findings == check(out).findings == () and report.transformers[0].plan == plan
+    assert check(out).findings == () and report.transformers[0].plan == plan
+    notes = [(finding.severity, finding.remedy) for finding in report.findings]
+    assert notes == [("note", "It runs at the generic level.")] * name.endswith("_generic")
     assert (plan.model_class, plan.family, plan.sites) == (MODELS[name].class_name, None, ())
     quantized = {key.removesuffix(".weight_scale") for key in source if key.endswith(".weight_scale")}
     assert {layer.name for layer in plan.layers} == quantized
@@ -77,7 +79,7 @@ def test_blocks_are_found_at_any_depth_and_lone_linears_are_none(converted):
 
 
 def test_inspect_says_the_level(export, editable):
-    with edit_tensors(source := editable("flux2")) as tensors:
+    with edit_tensors(source := editable("flux2_generic")) as tensors:
         del tensors["transformer_blocks.0.ff.linear_out.input_scale"]
     generic, fused = check(source, quick=True), check(export("wan_small_nvfp4"), quick=True)
     assert [report.to_dict()["transformers"][0]["level"] for report in (generic, fused)] == [
@@ -92,12 +94,14 @@ def test_inspect_says_the_level(export, editable):
 
 
 def test_a_single_file_needs_its_config(export, converted, tmp_path):
-    source = export("flux2")
+    source = export("flux2_generic")
     prefixed = {f"model.diffusion_model.{key}": tensor for key, tensor in load_tensors(source).items()}
     save_file(prefixed, file := tmp_path / "single.safetensors")
     assert all("--config" in finding.remedy for finding in findings(file, "fault")) and not check(file).ok
     assert_same_tensors(load_tensors(converted(file, config=source)), load_tensors(converted(source)))
-    assert "not those of ZImageTransformer2DModel" in only(file, "fault", config=export("z_image")).cause
+    assert (
+        "not those of ZImageTransformer2DModel" in only(file, "fault", config=export("z_image_generic")).cause
+    )
 
 
 def test_an_old_class_name_becomes_the_class_that_diffusers_builds(editable, converted):
@@ -108,7 +112,7 @@ def test_an_old_class_name_becomes_the_class_that_diffusers_builds(editable, con
 
 
 def test_loading_compares_the_config_and_the_tensors_with_the_class(converted):
-    out = converted("flux2")
+    out = converted("flux2_generic")
 
     def validate():
         validate_for_load(load_config(out)["quantization_config"], shards(out))
@@ -146,12 +150,12 @@ def test_a_config_that_is_refused_before_its_weights_are_looked_for(
     export, tmp_path, monkeypatch, change, words
 ):
     monkeypatch.setattr(limits, "MODULES", 1000)
-    (tmp_path / "config.json").write_text(json.dumps(load_config(export("flux2")) | change))
+    (tmp_path / "config.json").write_text(json.dumps(load_config(export("flux2_generic")) | change))
     assert words in only(tmp_path, "fault").cause
 
 
 def test_a_recipe_does_not_fit_another_class(export):
-    assert "does not fit 'WanVACETransformer3DModel'" in only(export("wan_vace"), "fault", recipe="wan").cause
+    assert "does not fit 'SD3Transformer2DModel'" in only(export("sd3"), "fault", recipe="wan").cause
 
 
 class Doubling(nn.Linear):

@@ -197,7 +197,7 @@ def test_mutated_headers(editable, lone):
 
 
 def test_mutated_configs_of_a_class_without_a_recipe(editable):
-    source = editable("flux2")
+    source = editable("flux2_generic")
     original = load_config(source)
     settings_only = {key: value for key, value in original.items() if key != "quantization_config"}
 
@@ -244,7 +244,9 @@ def test_mutated_recipes(export, tmp_path):
     run()
 
 
-@pytest.mark.parametrize(("name", "examples"), [("wan_small_fp8attn", 150), ("flux2", 50), ("version 1", 50)])
+@pytest.mark.parametrize(
+    ("name", "examples"), [("wan_small_fp8attn", 150), ("flux2_generic", 50), ("version 1", 50)]
+)
 def test_mutated_descriptors_never_pass(converted, tmp_path, name, examples):
     version_1 = Path(__file__).resolve().parents[1] / "data" / "format-v1" / "wan"
     out = copy_of(version_1 if name == "version 1" else converted(name), tmp_path / "edited")

@@ -20,11 +20,11 @@ STRUCTURE = {
     "ltx2": (["transformer_blocks"], (), "transformer_blocks.0.attn1"),
     "hunyuan_video15": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
     "qwen_image21": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
-    "z_image": (["noise_refiner", "context_refiner", "layers"], ("w2",), "layers.0.attention"),
-    "flux2": (["transformer_blocks", "single_transformer_blocks"], (), "transformer_blocks.0.attn"),
+    "z_image_generic": (["noise_refiner", "context_refiner", "layers"], ("w2",), "layers.0.attention"),
+    "flux2_generic": (["transformer_blocks", "single_transformer_blocks"], (), "transformer_blocks.0.attn"),
     "sd3": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
     "pixart": (["transformer_blocks"], (), "transformer_blocks.0.attn1"),
-    "wan_vace": (["blocks", "vace_blocks"], (), "vace_blocks.0.attn1"),
+    "wan_vace_generic": (["blocks", "vace_blocks"], (), "vace_blocks.0.attn1"),
 }
 
 
@@ -123,13 +123,13 @@ def test_the_command_quantizes_a_transformer_and_its_controlnet(tmp_path, capsys
 
 
 def test_a_controlnet_is_saved_without_what_it_borrows(tmp_path):
-    model = generic_model("z_image")
+    model = generic_model("z_image_generic")
     config = {key: value for key, value in model.config.items() if key in ("dim", "n_heads", "n_kv_heads")}
     config |= dict(control_layers_places=[0], control_refiner_layers_places=[0], control_in_dim=16)
     controlnet = diffusers.ZImageControlNetModel(**config, n_refiner_layers=1).eval().bfloat16()
     own = set(controlnet.state_dict())
     controlnet = controlnet.from_transformer(controlnet, model)  # as Z-Image's pipeline does
-    call = forward_call("z_image")
+    call = forward_call("z_image_generic")
     call["controlnet"] = call["transformer"] | dict(control_context=call["transformer"]["x"])
 
     _, export = quantize(ForwardPipeline(model, controlnet), tmp_path, call)

@@ -15,7 +15,7 @@ from tests.checkpoint.editing import WEIGHTS, edit_json, edit_tensors, shards, s
 from tests.runtime.models import WAN, load
 
 
-@pytest.fixture(params=[WAN, "flux2"])
+@pytest.fixture(params=[WAN, "flux2_generic"])
 def out(request, export, tmp_path):
     convert(export(request.param), tmp_path / "out")
     return tmp_path / "out"

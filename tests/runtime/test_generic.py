@@ -93,7 +93,7 @@ def test_from_pretrained_saving_and_copies(export, name, tmp_path):
         assert_same(outputs(other, call), expected)
 
 
-@pytest.mark.parametrize("name", ["wan_vace", WAN, FLUX])
+@pytest.mark.parametrize("name", ["wan_vace_generic", WAN, FLUX])
 def test_a_weight_scale_for_each_row(export, device, name, tmp_path):
     """In the fused families `to_k` has one scale, and is merged with linears that have many."""
     generic = name in GENERIC
@@ -123,39 +123,39 @@ def test_a_weight_scale_for_each_row(export, device, name, tmp_path):
 
 
 def test_a_layer_that_the_class_keeps_in_fp32_runs_exactly(export, device, tmp_path):
-    twin, path = stock_twin(export("wan_vace")), "condition_embedder.time_embedder.linear_2"
+    twin, path = stock_twin(export("wan_vace_generic")), "condition_embedder.time_embedder.linear_2"
     folder = export_as_fp8(twin, tmp_path / "fp32", [path, "blocks.1.attn1.to_q"])
     model = load(folder, device=device, dtype=torch.bfloat16, activations="fp8", gemm="cublas")
     linear = model.get_submodule(path)
     assert_same(linear(rows_for(linear).to(device)), twin.get_submodule(path)(rows_for(linear)))
-    found = outputs(model, inputs("wan_vace", device, torch.bfloat16))
-    assert cosine(found, outputs(twin, inputs("wan_vace"))) >= AGREEMENT["fp8"]
+    found = outputs(model, inputs("wan_vace_generic", device, torch.bfloat16))
+    assert cosine(found, outputs(twin, inputs("wan_vace_generic"))) >= AGREEMENT["fp8"]
     report = surgery.explain(model)
     assert f"{path}: decoded and multiplied in FP32: the model keeps it in FP32" in report
     assert "in BF16 on" in report and "attn1.to_q: W8A8 GEMM" in report
 
 
 def test_a_linear_without_bias_shows_stock_code_the_models_dtype(export):
-    model = load(export("flux2"), dtype=torch.bfloat16)
+    model = load(export("flux2_generic"), dtype=torch.bfloat16)
     linear = model.transformer_blocks[0].attn.to_q
     assert linear.bias is None
     for dtype in (torch.bfloat16, torch.float16):
         model.to(dtype)
         assert next(linear.parameters()).dtype == linear.weight.dtype == dtype
         assert next(model.single_transformer_blocks.parameters()).dtype == dtype
-    model.load_state_dict(load_tensors(ensure_converted(export("flux2"))))
-    assert_same(linear.decode(), stock_twin(export("flux2")).transformer_blocks[0].attn.to_q.weight)
+    model.load_state_dict(load_tensors(ensure_converted(export("flux2_generic"))))
+    assert_same(linear.decode(), stock_twin(export("flux2_generic")).transformer_blocks[0].attn.to_q.weight)
 
 
 def test_a_model_that_has_lost_a_packed_layer_is_not_saved(export, tmp_path):
-    model = load(export("flux2"))
+    model = load(export("flux2_generic"))
     model.transformer_blocks[0].attn.to_q = torch.nn.Linear(128, 128)
     with pytest.raises(surgery.OptionError, match=r"no longer has 'transformer_blocks\.0\.attn\.to_q\."):
         model.save_pretrained(tmp_path)
 
 
 def test_a_width_that_is_no_multiple_of_16(export, device, tmp_path):
-    twin, path = stock_twin(export("z_image")), "layers.0.feed_forward.w2"
+    twin, path = stock_twin(export("z_image_generic")), "layers.0.feed_forward.w2"
     folder = export_as_fp8(twin, tmp_path / "odd", [path])
     stock, tensors = twin.get_submodule(path), tensors_below(path, load_file(folder / WEIGHTS))
     assert stock.in_features == 341
@@ -213,7 +213,7 @@ def test_each_shape_of_linear_on_the_gpu_equals_its_reference(export, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["ltx2", "flux2"])
+@pytest.mark.parametrize("name", ["ltx2", "flux2_generic"])
 def test_our_own_gemm_kernels(export, name):
     model = load(export(name), **ON_GPU | dict(gemm="fixed"))
     assert_linears_agree(model, load(export(name), **ON_GPU | dict(device="cpu")))

@@ -21,9 +21,9 @@ CALLS = {
     "ltx2": {OURS, ADDITIVE},
     "hunyuan_video15": {SQUARE},
     "qwen_image21": {SQUARE, WITH_LENGTHS},
-    "z_image": {WITH_LENGTHS},
+    "z_image_generic": {WITH_LENGTHS},
     "pixart": {OURS, ADDITIVE},
-    "wan_vace": {OURS, "PyTorch's attention: PyTorch's is the reference"},  # one block is ignored
+    "wan_vace_generic": {OURS, "PyTorch's attention: PyTorch's is the reference"},  # one block is ignored
 }
 
 
@@ -59,11 +59,11 @@ def test_fp8_rounds_with_the_static_scales(export, monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", rounding)
     assert error(found, outputs(twin, inputs(name))) < 0.1 * error(found, exact)
     with pytest.raises(surgery.OptionError, match="needs static Q/K/V scales"):
-        load(export("flux2"), attention="fp8")
+        load(export("flux2_generic"), attention="fp8")
 
 
 def test_exempt_blocks_keep_16_bits(export):
-    model, call = load(export("flux2")), inputs("flux2")
+    model, call = load(export("flux2_generic")), inputs("flux2_generic")
     exact = outputs(model, call)
     surgery.configure(model, attention="int8")
     everywhere = outputs(model, call)
@@ -78,8 +78,8 @@ def test_exempt_blocks_keep_16_bits(export):
 def test_our_16_bit_attention_steps_aside_when_asked(export, monkeypatch):
     """On the CPU, with the op's reference standing in for the kernel."""
     monkeypatch.setattr(generic_attention, "why_no_kernel", lambda *_: "")
-    model, call = load(export("z_image")), inputs("z_image")
-    expected = outputs(stock_twin(export("z_image")), call)
+    model, call = load(export("z_image_generic")), inputs("z_image_generic")
+    expected = outputs(stock_twin(export("z_image_generic")), call)
     assert_same(outputs(model, call), expected)
     assert last_calls(model) == {"bf16 attention, reference kernel with key lengths"}
     monkeypatch.setattr(generic_attention, "attention", lambda *_: pytest.fail("our kernel ran"))
@@ -153,11 +153,11 @@ def test_what_our_kernels_do_not_compute_stays_with_pytorch(attend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["flux2", "z_image", "qwen_image21"])
+@pytest.mark.parametrize("name", ["flux2_generic", "z_image_generic", "qwen_image21"])
 def test_heads_of_128_run_on_the_hopper_kernels(export, name):
     needs_hopper()
     model = load(export(name), **ON_GPU | dict(activations="bf16"), stock_attention=True)
-    call, lengths = inputs(name, "cuda", torch.bfloat16), " with key lengths" * (name != "flux2")
+    call, lengths = inputs(name, "cuda", torch.bfloat16), " with key lengths" * (name != "flux2_generic")
     stock = outputs(model, call)
     surgery.configure(model, stock_attention=False)
     ours = outputs(model, call)

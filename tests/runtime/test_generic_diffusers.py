@@ -31,7 +31,7 @@ def offload(model, kind, folder):
         model.enable_group_offload(torch.device("cpu"), offload_to_disk_path=str(folder), **groups)
 
 
-@pytest.mark.parametrize("name", ["ltx2", "qwen_image21", "flux2"])
+@pytest.mark.parametrize("name", ["ltx2", "qwen_image21", "flux2_generic"])
 def test_a_lora_is_loaded_scaled_and_removed(export, name):
     model, twin, call = load(export(name)), stock_twin(export(name)), inputs(name)
     before, lora = outputs(model, call), lora_for(twin, 0.2)
@@ -46,7 +46,7 @@ def test_a_lora_is_loaded_scaled_and_removed(export, name):
     assert torch.equal(outputs(model, call), before)
 
 
-@pytest.mark.parametrize("name", ["z_image", "flux_controlnet"])
+@pytest.mark.parametrize("name", ["z_image_generic", "flux_controlnet"])
 def test_an_added_adapter_takes_the_models_dtype(export, device, name):
     model = load(export(name), **ON_GPU | dict(device=device, activations="bf16"))
     twin = stock_twin(export(name))
@@ -65,10 +65,10 @@ def test_an_added_adapter_takes_the_models_dtype(export, device, name):
 
 
 @pytest.mark.parametrize("kind", ["sequential", "block", "leaf"])
-@pytest.mark.parametrize("name", ["flux_controlnet", "flux2", "z_image"])
+@pytest.mark.parametrize("name", ["flux_controlnet", "flux2_generic", "z_image_generic"])
 def test_offloading(export, name, kind, tmp_path):
     model = load(export(name), attention="fp8" if name == "flux_controlnet" else "int8")
-    if name == "flux2":
+    if name == "flux2_generic":
         model.load_lora_adapter(lora_for(stock_twin(export(name)), 0.2))
     expected, report = outputs(model, inputs(name)), surgery.explain(model)
     offload(model, kind, tmp_path)
@@ -78,9 +78,9 @@ def test_offloading(export, name, kind, tmp_path):
 
 
 def test_a_device_map_that_leaves_layers_without_bias_on_the_disk(export, tmp_path):
-    twin, call = stock_twin(export("flux2")), inputs("flux2")
+    twin, call = stock_twin(export("flux2_generic")), inputs("flux2_generic")
     places = {name: "disk" if "blocks" in name else "cpu" for name, _ in twin.named_children()}
-    folder = ensure_converted(export("flux2"))
+    folder = ensure_converted(export("flux2_generic"))
     model = type(twin).from_pretrained(folder, device_map=places, offload_folder=tmp_path)
     assert_same(outputs(model, call), outputs(twin, call))
 
@@ -89,15 +89,15 @@ def test_a_device_map_that_leaves_layers_without_bias_on_the_disk(export, tmp_pa
 @pytest.mark.parametrize("kind", ["sequential", "block", "leaf"])
 def test_offloading_on_the_gpu(export, kind):
     model, call = (
-        load(export("flux2"), **ON_GPU | dict(device="cpu")),
-        inputs("flux2", "cuda", torch.bfloat16),
+        load(export("flux2_generic"), **ON_GPU | dict(device="cpu")),
+        inputs("flux2_generic", "cuda", torch.bfloat16),
     )
     if kind == "sequential":
         cpu_offload(model, torch.device("cuda"))
     else:
         groups = dict(offload_type=f"{kind}_level", num_blocks_per_group=1 if kind == "block" else None)
         model.enable_group_offload(torch.device("cuda"), use_stream=True, **groups)
-    expected = outputs(load(export("flux2"), **ON_GPU), call)
+    expected = outputs(load(export("flux2_generic"), **ON_GPU), call)
     for _ in range(2):  # the first call learns the order in which to prefetch
         assert torch.equal(outputs(model, call), expected)
 
@@ -120,16 +120,18 @@ def test_repeated_blocks_with_a_key_mask_share_their_compiled_code(export, compi
 
 @pytest.mark.gpu
 def test_inductor_on_the_gpu(export, compiler):
-    model = load(export("flux2"), **ON_GPU, attention="int8", attention_min_tokens=0)
-    call = inputs("flux2", "cuda", torch.bfloat16)
+    model = load(export("flux2_generic"), **ON_GPU, attention="int8", attention_min_tokens=0)
+    call = inputs("flux2_generic", "cuda", torch.bfloat16)
     expected = outputs(model, call)
     model.compile_repeated_blocks(fullgraph=True)
     assert cosine(outputs(model, call), expected) >= 0.9995
 
 
 def test_a_step_is_replayed_as_a_graph(export, device):
-    model = load(export("flux2"), **ON_GPU | dict(device=device), attention="int8", attention_min_tokens=0)
-    calls = [inputs("flux2", device, torch.bfloat16, seed) for seed in range(3)]
+    model = load(
+        export("flux2_generic"), **ON_GPU | dict(device=device), attention="int8", attention_min_tokens=0
+    )
+    calls = [inputs("flux2_generic", device, torch.bfloat16, seed) for seed in range(3)]
     expected = [outputs(model, call) for call in calls]
     with recorded_graphs() if device == "cpu" else contextlib.nullcontext():
         surgery.configure(model, cuda_graph=True)

@@ -37,21 +37,21 @@ def tiny_model(kind, **config):
 @pytest.mark.filterwarnings("ignore:(?s).*runs, but")
 def test_a_controlnet_that_borrows_from_the_transformer(export, tmp_path):
     """It has to be calibrated with the borrowed modules in place, so its export holds them too."""
-    stock = dict(transformer=stock_twin(export("z_image")))
+    stock = dict(transformer=stock_twin(export("z_image_generic")))
     config = dict(dim=128, n_heads=1, n_kv_heads=1, n_refiner_layers=1, control_in_dim=16)
     config |= dict(control_layers_places=[0], control_refiner_layers_places=[0])
     controlnet = tiny_model(diffusers.ZImageControlNetModel, **config)
     layers = [path for path, module in controlnet.named_modules() if type(module) is torch.nn.Linear]
     stock["controlnet"] = controlnet.from_transformer(controlnet, stock["transformer"])
     exports = dict(
-        transformer=export("z_image"), controlnet=export_as_fp8(controlnet, tmp_path / "c", layers)
+        transformer=export("z_image_generic"), controlnet=export_as_fp8(controlnet, tmp_path / "c", layers)
     )
     absent = ("vae", "text_encoder", "tokenizer")
     folder = pipeline_folder(tmp_path / "source", "ZImageControlNetPipeline", absent, **exports)
 
     def draw(pipe):
         pipe.set_progress_bar_config(disable=True)
-        call = inputs("z_image")
+        call = inputs("z_image_generic")
         with torch.no_grad():
             residuals = pipe.controlnet(call["x"], call["t"], call["cap_feats"], control_context=call["x"])
         return outputs(pipe.transformer, call | dict(controlnet_block_samples=residuals))
@@ -60,7 +60,7 @@ def test_a_controlnet_that_borrows_from_the_transformer(export, tmp_path):
     expected = draw(type(pipe)(**pipe.components | stock))
     assert pipe.controlnet.noise_refiner is pipe.transformer.noise_refiner
     assert_same(draw(pipe), expected)
-    assert error(outputs(pipe.transformer, inputs("z_image")), expected) > 0.01
+    assert error(outputs(pipe.transformer, inputs("z_image_generic")), expected) > 0.01
     report = surgery.explain(pipe)
     assert "transformer: ZImageTransformer2DModel" in report and "controlnet: ZImageControlNetModel" in report
     pipe.save_pretrained(tmp_path / "saved")
@@ -70,10 +70,12 @@ def test_a_controlnet_that_borrows_from_the_transformer(export, tmp_path):
 
 def test_a_pipeline_without_a_recipe_equals_the_stock_one(export, tmp_path):
     absent = ("vae", "text_encoder", "tokenizer")
-    folder = pipeline_folder(tmp_path, "ZImagePipeline", absent, transformer=export("z_image"))
+    folder = pipeline_folder(tmp_path, "ZImagePipeline", absent, transformer=export("z_image_generic"))
     ours = surgery.load_pipeline(folder, **ON_CPU)
-    stock = diffusers.ZImagePipeline(**ours.components | dict(transformer=stock_twin(export("z_image"))))
-    call = dict(prompt_embeds=inputs("z_image")["cap_feats"], height=64, width=96, guidance_scale=0)
+    stock = diffusers.ZImagePipeline(
+        **ours.components | dict(transformer=stock_twin(export("z_image_generic")))
+    )
+    call = dict(prompt_embeds=inputs("z_image_generic")["cap_feats"], height=64, width=96, guidance_scale=0)
     call |= dict(num_inference_steps=2, output_type="latent")
     found, expected = (pipe(**call, generator=torch.Generator().manual_seed(0))[0] for pipe in (ours, stock))
     assert_same(found, expected)

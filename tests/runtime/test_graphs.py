@@ -400,9 +400,9 @@ def test_a_tensor_that_stock_code_caches_outlives_the_cache(export, options):
         def forward(self, x):
             return x * table(x.device)
 
-    model = load(export("flux2"), **options, cuda_graph=True)
+    model = load(export("flux2_generic"), **options, cuda_graph=True)
     model.proj_out = torch.nn.Sequential(model.proj_out, Scaled())
-    call = generic.inputs("flux2", options["device"], torch.bfloat16)
+    call = generic.inputs("flux2_generic", options["device"], torch.bfloat16)
     expected = generic.outputs(model, call)
     storage = weakref.ref(table(expected.device).untyped_storage())
     assert any(kept is storage() for kept in captured(model)[0].cached)

@@ -117,8 +117,8 @@ def test_static_and_run_time_scales_in_one_block(export, device, tmp_path):
 
 
 def test_the_generic_level(export, device, tmp_path):
-    folder = without_input_scales(export("flux2"), tmp_path / "generic")
+    folder = without_input_scales(export("flux2_generic"), tmp_path / "generic")
     model = load(folder, device=device, dtype=torch.bfloat16, activations=QUANTIZED[-1], gemm="fixed")
-    agreement = compare_layers(model, generic.inputs("flux2", device, torch.bfloat16))
+    agreement = compare_layers(model, generic.inputs("flux2_generic", device, torch.bfloat16))
     assert agreement.ok and "dense" not in {layer.format for layer in agreement.layers}
     assert "run-time scales" in surgery.explain(model)

@@ -24,7 +24,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", [WAN, "flux2"])
+@pytest.mark.parametrize("name", [WAN, "flux2_generic"])
 @pytest.mark.parametrize("words", CHANGES)
 def test_a_refusal_touches_nothing(export, tmp_path, name, words):
     (tmp_path / "config.json").write_text("mine")
@@ -46,7 +46,7 @@ def test_a_pipeline_refuses_before_it_saves_any_component(export, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", [WAN, "flux2"])
+@pytest.mark.parametrize("name", [WAN, "flux2_generic"])
 def test_saving_in_place_with_other_shards_keeps_an_edit(export, tmp_path, monkeypatch, name):
     monkeypatch.setenv("HOME", str(tmp_path))
     convert(export(name), tmp_path / "out")

@@ -71,11 +71,11 @@ def test_the_table_names_real_classes_and_every_family():
         ("wan", [ALL]),
         ("ltx2", [ALL]),
         ("flux", [AFTER_TEXT] * 2),
-        ("flux2", [AFTER_TEXT] * 2),
+        ("flux2_generic", [AFTER_TEXT] * 2),
         ("qwen_image", [AFTER_TEXT]),
         ("krea2", [AFTER_TEXT]),
         ("sd3", [ALL] * 3),
-        ("z_image", [ALL]),
+        ("z_image_generic", [ALL]),
         ("minimax_h3", [(TEXT + 8, TEXT + 8 + PICTURE)]),
     ],
 )
@@ -88,7 +88,7 @@ def test_only_the_pictures_keys_are_pooled(name, expected, device):
     assert [each.sparsity for each in pooling] == [(0.25, "regroup", *span) for span in expected]
 
     # The first block is dense, and has mixed nothing yet: its keys show which come from the prompt.
-    prompt = "cap_feats" if name == "z_image" else "encoder_hidden_states"
+    prompt = "cap_feats" if name == "z_image_generic" else "encoder_hidden_states"
     with attention_calls() as others:
         outputs(model, call | {prompt: sparse.inputs(name, device, seed=1)[prompt]})
     first = next(index for index, each in enumerate(calls) if each.k.shape == pooling[0].k.shape)
@@ -135,7 +135,7 @@ def test_another_processor_is_not_trusted_with_the_order_of_the_text():
     assert "dense: another processor" in surgery.explain(model)
 
 
-@pytest.mark.parametrize("name", ["flux", "flux2"])
+@pytest.mark.parametrize("name", ["flux", "flux2_generic"])
 def test_what_stays_dense(name):
     model, call = sparse.build(name, sparse_method="topk"), sparse.inputs(name)
     assert spans(model, call) == [None, AFTER_TEXT, AFTER_TEXT]

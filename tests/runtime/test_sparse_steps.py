@@ -246,7 +246,7 @@ def test_recordings(device, monkeypatch):
     assert [binding_of(block).recordings() for block in blocks] == [2, 4, 4]
 
 
-@pytest.mark.parametrize("name", ["wan", "flux2"])
+@pytest.mark.parametrize("name", ["wan", "flux2_generic"])
 def test_graphs(name, device):
     model, call = sparse.build(name, device, dense_steps=0.5), sparse.inputs(name, device)
     expected = both_kinds_of_step(model, call)
@@ -257,7 +257,7 @@ def test_graphs(name, device):
     assert len(model.forward.graphs.steps) == 2
 
 
-@pytest.mark.parametrize(("name", "whole", "frames"), [("wan", False, 2), ("flux2", True, 2)])
+@pytest.mark.parametrize(("name", "whole", "frames"), [("wan", False, 2), ("flux2_generic", True, 2)])
 def test_compiled_code_has_one_form_for_each_kind_of_step(name, whole, frames):
     torch.compiler.reset()
     model, call = sparse.build(name, dense_steps=0.5), sparse.inputs(name)

@@ -2,7 +2,7 @@
 
     python -m tests.support.exports OUT [NAME ...]
 
-For a class of tests/support/generic.py, OUT/NAME holds only what ModelOpt wrote.
+For a model of tests/support/generic.py or families.py, OUT/NAME holds only what ModelOpt wrote.
 For Wan and FLUX it also holds `fixture.json` (the spec and versions), and
 `expected.safetensors`, whose keys are, for each transformer C:
 
@@ -38,7 +38,7 @@ from modelopt.torch.quantization.nn import QuantModuleRegistry
 from modelopt.torch.quantization.nn.modules import quant_conv
 from safetensors.torch import save_file
 
-from tests.support import generic
+from tests.support import families, generic
 from tests.support.readback import read_back, round_nvfp4
 from tests.support.tiny import Spec, bare_pipeline, build_model, flux, make_inputs, wan
 
@@ -48,6 +48,7 @@ def small_wan(**rest):
     return wan(30, heads=1, layers=3, ffn=336, **rest)
 
 
+BARE = generic.MODELS | families.MODELS
 HEADER = dict(enable_layerwise_quant_metadata=True)
 SWIZZLE = dict(enable_swizzle_layout=True)
 SHARDS = dict(max_shard_size="80KB")  # small enough to split a layer's tensors between two files
@@ -173,10 +174,10 @@ def make(spec, target):
 
 
 @torch.no_grad()
-def make_generic(name, target):
-    spec = generic.MODELS[name]
-    model = build_model(spec, seed=100 + generic.GENERIC.index(name))
-    calls = [generic.inputs(name, dtype=getattr(torch, spec.dtype), seed=seed) for seed in (1, 2)]
+def make_bare(name, target):
+    spec = BARE[name]
+    model = build_model(spec, spec.seed)
+    calls = [spec.call(dtype=getattr(torch, spec.dtype), seed=seed) for seed in (1, 2)]
     # The preset would take convolutions and embeddings too. NVFP4 needs whole blocks of 16 along K.
     spared = [
         layer
@@ -209,7 +210,7 @@ def make_generic(name, target):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path, metavar="OUT")
-    known = [*SPECS, *generic.GENERIC]
+    known = [*SPECS, *BARE]
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(known)}")
     parser.add_argument(
         "--unless-in", nargs="*", type=Path, default=[], metavar="FOLDER", help="skip what these have"
@@ -229,7 +230,7 @@ def main():
             if name in SPECS:
                 make(SPECS[name], Path(work, name))
             else:
-                make_generic(name, Path(work, name))
+                make_bare(name, Path(work, name))
             Path(work, name).rename(args.out / name)
 
 

@@ -1,4 +1,4 @@
-"""Tiny transformers of classes that have no recipe: their configs, inputs and stock twins.
+"""Tiny transformers that no recipe describes: their configs, inputs and stock twins.
 
 `export(name)` is ModelOpt's export of each name in `GENERIC`. This module needs no ModelOpt.
 
@@ -9,6 +9,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import diffusers
 import torch
@@ -38,10 +39,11 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Generic:
+class TinyModel:
     """A model, its inputs, and how ModelOpt is to quantize it."""
 
     class_name: str
+    seed: int
     config: dict
     inputs: Callable[[Noise], dict]
     keep: tuple  # modules left unquantized, with everything below them
@@ -51,6 +53,10 @@ class Generic:
     @property
     def model_class(self):
         return getattr(diffusers, self.class_name)
+
+    def call(self, device="cpu", dtype=torch.float32, seed=0):
+        call = self.inputs(Noise(seed, dtype))
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), call)
 
 
 def padding_mask(lengths=LENGTHS, tokens=TEXT):
@@ -125,14 +131,14 @@ def z_image_inputs(noise):
     )
 
 
-def flux2_inputs(noise):
+def flux2_inputs(noise, axes=4):
     return dict(
         hidden_states=noise(8 * 12, 32),
         encoder_hidden_states=noise(TEXT, 48),
         timestep=torch.tensor(FRACTIONS),
         guidance=torch.full((BATCH,), 4.0),
-        img_ids=grid(1, 8, 12, 1).repeat(BATCH, 1, 1),
-        txt_ids=grid(1, 1, 1, TEXT).repeat(BATCH, 1, 1),
+        img_ids=grid(1, 8, 12, 1)[:, -axes:].repeat(BATCH, 1, 1),
+        txt_ids=grid(1, 1, 1, TEXT)[:, -axes:].repeat(BATCH, 1, 1),
     )
 
 
@@ -154,11 +160,16 @@ def pixart_inputs(noise):
     )
 
 
-def wan_vace_inputs(noise):
+def wan_inputs(noise, channels=16, frames=2):
     return dict(
-        hidden_states=noise(16, 2, 12, 16),
+        hidden_states=noise(channels, frames, 12, 16),
         encoder_hidden_states=noise(TEXT, 64),
         timestep=torch.tensor(STEPS),
+    )
+
+
+def wan_vace_inputs(noise):
+    return wan_inputs(noise) | dict(
         control_hidden_states=noise(24, 2, 12, 16),
         control_hidden_states_scale=torch.tensor([1.0, 0.5], dtype=noise.dtype),
     )
@@ -168,10 +179,13 @@ def heads(count, width):
     return dict(num_attention_heads=count, attention_head_dim=width)
 
 
+WAN = heads(1, 128) | dict(num_layers=2, ffn_dim=208, text_dim=64, freq_dim=32, rope_max_seq_len=32)
+WAN_KEPT = ("condition_embedder.time_embedder", "condition_embedder.text_embedder", "proj_out")
 MODELS = {
     # Video heads of 128 and audio heads of 16, additive masks, and gates with N = 1 and N = 2.
-    "ltx2": Generic(
+    "ltx2": TinyModel(
         "LTX2VideoTransformer3DModel",
+        100,
         heads(1, 128)
         | dict(in_channels=16, out_channels=16, cross_attention_dim=128, caption_channels=48, num_layers=2)
         | dict(audio_in_channels=16, audio_out_channels=16, audio_cross_attention_dim=32, gated_attn=True)
@@ -181,8 +195,9 @@ MODELS = {
     ),
     # A square mask with rows that are all False, and K = 336. The class fixes one linear at 2048 x 2048,
     # which makes this the one large export.
-    "hunyuan_video15": Generic(
+    "hunyuan_video15": TinyModel(
         "HunyuanVideo15Transformer3DModel",
+        101,
         heads(1, 128)
         | dict(in_channels=9, out_channels=4, num_layers=2, num_refiner_layers=1, mlp_ratio=2.625)
         | dict(text_embed_dim=48, text_embed_2_dim=16, image_embed_dim=32),
@@ -190,15 +205,17 @@ MODELS = {
         ("time_embed", "image_embedder", "context_embedder.time_text_embed", "norm_out", "proj_out"),
     ),
     # No biases. One attention call for each segment: causal ones, and ones with a key padding mask.
-    "qwen_image21": Generic(
+    "qwen_image21": TinyModel(
         "QwenImage21Transformer2DModel",
+        102,
         heads(2, 128) | dict(in_channels=16, out_channels=16, num_layers=2, context_in_dim=48, mlp_ratio=1),
         qwen_image21_inputs,
         ("img_in", "proj_out"),
     ),
     # Returns two lists of residuals, and has static attention scales.
-    "flux_controlnet": Generic(
+    "flux_controlnet": TinyModel(
         "FluxControlNetModel",
+        103,
         heads(1, 128)
         | dict(num_layers=1, num_single_layers=2, joint_attention_dim=64, pooled_projection_dim=32),
         flux_controlnet_inputs,
@@ -206,25 +223,30 @@ MODELS = {
         fp8_attention=True,
     ),
     # Lists in and out, a key padding mask, and N = 341. The forward reads `t_embedder.mlp.0.weight.dtype`.
-    "z_image": Generic(
+    # Its recipe describes only one patch size.
+    "z_image_generic": TinyModel(
         "ZImageTransformer2DModel",
+        104,
         dict(dim=128, n_heads=1, n_kv_heads=1, n_layers=2, n_refiner_layers=1, cap_feat_dim=48)
-        | dict(axes_lens=[128, 32, 32]),
+        | dict(axes_lens=[128, 32, 32], all_patch_size=(2, 1), all_f_patch_size=(1, 1)),
         z_image_inputs,
         ("all_x_embedder", "all_final_layer", "cap_embedder"),
     ),
     # No biases, modulation shared among blocks, and one linear for q, k, v and the MLP.
-    "flux2": Generic(
+    # Its recipe describes only four axes.
+    "flux2_generic": TinyModel(
         "Flux2Transformer2DModel",
+        105,
         heads(1, 128)
         | dict(in_channels=32, num_layers=1, num_single_layers=2, joint_attention_dim=48, mlp_ratio=2.625)
-        | dict(timestep_guidance_channels=32),
-        flux2_inputs,
+        | dict(timestep_guidance_channels=32, axes_dims_rope=(48, 48, 32)),
+        partial(flux2_inputs, axes=3),
         ("time_guidance_embed", "x_embedder", "context_embedder", "norm_out", "proj_out"),
     ),
     # Heads of 32 and K = 96, a saved buffer, and blocks of one class that differ from each other.
-    "sd3": Generic(
+    "sd3": TinyModel(
         "SD3Transformer2DModel",
+        106,
         heads(3, 32)
         | dict(sample_size=16, in_channels=4, out_channels=4, num_layers=2, pos_embed_max_size=16)
         | dict(joint_attention_dim=48, caption_projection_dim=96, pooled_projection_dim=32)
@@ -233,21 +255,21 @@ MODELS = {
         ("time_text_embed", "context_embedder", "norm_out", "proj_out"),
     ),
     # Heads of 72 and K = 144, in FP16. Its processor calls torch's attention itself, with an additive mask.
-    "pixart": Generic(
+    "pixart": TinyModel(
         "PixArtTransformer2DModel",
+        107,
         heads(2, 72) | dict(sample_size=16, num_layers=2, cross_attention_dim=144, caption_channels=48),
         pixart_inputs,
         ("adaln_single", "caption_projection", "proj_out"),
         dtype="float16",
     ),
-    # Wan's own blocks in another class, FP32 tensors among BF16 ones, and one block left unquantized.
-    "wan_vace": Generic(
+    # FP32 tensors among BF16 ones, and one block left unquantized. Its recipe needs `out_channels`.
+    "wan_vace_generic": TinyModel(
         "WanVACETransformer3DModel",
-        heads(1, 128)
-        | dict(num_layers=2, ffn_dim=208, text_dim=64, freq_dim=32, rope_max_seq_len=32)
-        | dict(vace_layers=[0, 1], vace_in_channels=24),
+        108,
+        WAN | dict(vace_layers=[0, 1], vace_in_channels=24, out_channels=None),
         wan_vace_inputs,
-        ("condition_embedder.time_embedder", "condition_embedder.text_embedder", "proj_out", "blocks.0"),
+        (*WAN_KEPT, "blocks.0"),
     ),
 }
 GENERIC = tuple(MODELS)
@@ -255,8 +277,7 @@ GENERIC = tuple(MODELS)
 
 def inputs(name, device="cpu", dtype=torch.float32, seed=0):
     """The keywords of one forward call, with batch 2. Calibration used other seeds than 0."""
-    call = MODELS[name].inputs(Noise(seed, dtype))
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), call)
+    return MODELS[name].call(device, dtype, seed)
 
 
 def stock_twin(folder):

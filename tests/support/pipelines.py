@@ -7,7 +7,7 @@ import diffusers
 import torch
 import transformers
 
-from tests.support import generic, tiny
+from tests.support import families, generic, tiny
 
 LETTERS = string.ascii_lowercase
 
@@ -58,8 +58,8 @@ def wan_pipeline(blocks=4, image_to_video=False):
 
 
 def generic_model(name):
-    """The unquantized model of a name in `generic.GENERIC`."""
-    return tiny.build_model(generic.MODELS[name], 0)
+    """The unquantized model of a name in `generic.GENERIC` or `families.FUSED`."""
+    return tiny.build_model((generic.MODELS | families.MODELS)[name], 0)
 
 
 def flux_controlnet_pipeline():

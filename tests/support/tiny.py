@@ -67,7 +67,7 @@ def random_weight(name, shape, rng):
     rows = torch.exp(0.3 * torch.randn(matrix.shape[0], 1, generator=rng))
     columns = torch.exp(0.3 * torch.randn(1, matrix.shape[1], generator=rng))
     gain = 0.5 + 0.5 * torch.rand((), generator=rng)
-    if re.search(r"norm\w*\.linear|time_proj", name):
+    if re.search(r"norm\w*\.linear|time_proj|_mod\.1|adaln_proj|time_mod_proj", name):
         gain = gain / 2
     return (matrix * rows * columns * gain / matrix.shape[1] ** 0.5).view(shape)
 
@@ -77,7 +77,8 @@ def build_model(spec, seed):
     rng = torch.Generator().manual_seed(seed)
     model = spec.model_class(**spec.config)
     for name, parameter in sorted(model.named_parameters()):
-        parameter.copy_(random_weight(name, parameter.shape, rng))
+        adds_one = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Krea2RMSNorm"
+        parameter.copy_(random_weight(name, parameter.shape, rng) - float(adds_one))
     # Only `from_pretrained` leaves Wan's norms and tables in FP32, as users have them.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         model.save_pretrained("tiny-random")

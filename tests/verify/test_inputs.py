@@ -22,7 +22,7 @@ def step(tmp_path):
 
 @pytest.fixture(scope="module")
 def z_image(export):
-    return load(export("z_image"), dtype=torch.bfloat16)
+    return load(export("z_image_generic"), dtype=torch.bfloat16)
 
 
 def test_a_call_comes_back_as_it_was(step):
@@ -79,7 +79,7 @@ def test_a_fused_family_takes_fp32_among_bf16(export, step):
 
 
 def by_hand():
-    call = generic.inputs("z_image", dtype=torch.bfloat16)
+    call = generic.inputs("z_image_generic", dtype=torch.bfloat16)
     return {"t": call["t"]} | {f"{key}.{i}": call[key][i] for key in ("x", "cap_feats") for i in (0, 1)}
 
 

@@ -20,7 +20,7 @@ def failures(agreement):
 
 
 @pytest.mark.parametrize(("activations", "form"), [("nvfp4", "nvfp4"), ("fp8", "e4m3"), ("bf16", "dense")])
-@pytest.mark.parametrize("name", ["ltx2", "z_image"])  # with biases and N = 1; without, and N = 341
+@pytest.mark.parametrize("name", ["ltx2", "z_image_generic"])  # with biases and N = 1; without, and N = 341
 def test_every_layer_agrees_on_noise_and_on_a_real_input(export, device, name, activations, form):
     model = loaded_on(device, export(name), activations)
     planned = sorted(layer.name for layer in loaded(model).plan.layers)

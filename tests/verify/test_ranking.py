@@ -59,7 +59,7 @@ def test_a_model_adds_no_error_to_its_own_decoded_weights(export, name):
     assert ("proj_out" in {layer.name for layer in ranking.layers}) == (name == "flux_schnell")
 
 
-@pytest.mark.parametrize("name", ["z_image", "flux_controlnet", "hunyuan_video15"])
+@pytest.mark.parametrize("name", ["z_image_generic", "flux_controlnet", "hunyuan_video15"])
 def test_without_a_recipe_a_spoiled_layer_comes_first(export, name):
     """These return a list, return two lists, and have blocks inside another module."""
     model = load(export(name))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from surgery.checkpoint.descriptors import Layer, Plan, Site
 from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.format.contents import site_scale
+from surgery.checkpoint.format.tiles import BLOCK
 from surgery.checkpoint.model.architecture import Architecture, Merge
 from surgery.checkpoint.model.names import block_of, full_name
 
@@ -28,7 +29,7 @@ def _layer_faults(plan: Plan, model: Architecture) -> Faults:
     for layer in plan.layers:
         rows = Merge(layer.segments, layer.interleave)
         alone = model.alone(layer.name) if layer.name in model.linears else None
-        if rows not in (alone, model.merges.get(layer.name)):
+        if rows not in (alone, model.merges.get(layer.name)) or not rows.has_whole_runs:
             parts = [(segment.name, segment.start, segment.rows) for segment in layer.segments]
             yield (
                 layer.name,
@@ -41,6 +42,8 @@ def _layer_faults(plan: Plan, model: Architecture) -> Faults:
             yield layer.name, f"The model's linear does not have {layer.in_features} inputs."
         if any(model.keeps_bias(linear) != layer.bias for linear in rows.linears):
             yield layer.name, "A layer has a bias if its linears do, unless that is folded into a table."
+        if rows.needs_row_scales and not layer.row_scales:
+            yield layer.name, "Segments that are unequal or take turns need a scale for each row."
         if layer.rank < 0 or (layer.rank and rows != alone):
             yield layer.name, f"The layer cannot have rank {layer.rank}."
     for linear, count in taken.items():
@@ -77,6 +80,8 @@ def _against_fusing(site: Site, layers: dict[str, Layer]) -> str:
             return f"It is fused with {name}, which is not one of its packed consumers."
         if not layer.quantize_input or layer.smoothing or layer.rank:
             return f"It is fused with {name}, which needs unquantized input."
+        if layer.in_features % BLOCK:
+            return f"It is fused with {name}, whose width is no multiple of {BLOCK}."
         if layer.format != layers[site.fused[0]].format:
             return "It shares one quantized input between two formats."
         if layer.calibrated != layers[site.fused[0]].calibrated:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surgery.checkpoint.descriptors import Layer, Plan, Producer
+from surgery.checkpoint.descriptors import CONDITIONING, Layer, Plan, Producer
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.architecture import Architecture
 from surgery.checkpoint.model.names import block_of, full_name
@@ -38,7 +38,7 @@ def layer_contents(layer: Layer) -> dict[str, TensorSpec]:
 
 def site_scale(block: str, role: str, producer: Producer, fused: Sequence[Layer]) -> str | None:
     """The name of the producer's copy of its fused consumers' input scale, if it needs one."""
-    needed = fused and fused[0].calibrated and producer.kind != "silu"
+    needed = fused and fused[0].calibrated and producer.kind not in CONDITIONING
     return full_name(block, f"{role}_scale_bits") if needed else None
 
 

@@ -28,6 +28,19 @@ class Merge:
     def linears(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(segment.name for segment in self.segments))
 
+    @property
+    def is_unequal(self) -> bool:
+        return len({segment.rows for segment in self.segments}) > 1
+
+    @property
+    def needs_row_scales(self) -> bool:
+        """A GEMM finds a row's segment only among equal ones that follow each other."""
+        return self.is_unequal or self.interleave > 0
+
+    @property
+    def has_whole_runs(self) -> bool:
+        return not self.interleave or not any(segment.rows % self.interleave for segment in self.segments)
+
 
 @dataclass(frozen=True)
 class UnplannedSite:
@@ -56,6 +69,7 @@ class Architecture:
     attention: list[str] = field(default_factory=list)
     borrowed: set[str] = field(default_factory=set)  # the parts that its pipeline takes from another model
     sensitive: set[str] = field(default_factory=set)  # linears in an embedder's blocks, or kept in FP32
+    misfit: str = ""  # why the recipe of its class does not apply
     # The rest stays empty without a recipe.
     tables: dict[str, TableRule] = field(default_factory=dict)
     folded: set[str] = field(default_factory=set)  # the tensors that `tables` replace
@@ -63,6 +77,7 @@ class Architecture:
     sites: list[UnplannedSite] = field(default_factory=list)
     original_linears: dict[str, RowMap] = field(default_factory=dict)  # in the model authors' own files
     original_tensors: dict[str, str] = field(default_factory=dict)
+    original_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # where those differ
 
     @property
     def family(self) -> str | None:

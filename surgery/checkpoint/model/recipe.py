@@ -1,9 +1,10 @@
 """A model family as data: its tensors, sites, merges and original names, read from `recipes/`.
 
-docs/checkpoints.md explains the keys. A string that stands for a number is a size: see `from_recipe.size`.
+docs/checkpoints.md explains the keys. A string that stands for a number is computed by `expressions.py`.
 """
 
 import functools
+import itertools
 import os
 import tomllib
 from dataclasses import dataclass, field, fields, replace
@@ -19,17 +20,22 @@ from surgery.errors import OptionError
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorRule:
+class WeightRule:
     shape: tuple[str, ...]
     when: str = "1"
     original: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LinearRule(TensorRule):
+class TensorRule(WeightRule):
+    original_shape: tuple[str, ...] = ()  # if the authors store the same values in another
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearRule(WeightRule):
     """`shape` is `[N, K]`. Linears with one `original` are stacked there in this order."""
 
-    bias: bool | str = True  # or the size that says whether there is one
+    bias: bool | None = None  # if not as its scope says
     swap_halves: bool = False
 
 
@@ -60,6 +66,7 @@ class ProducerRule:
     table: str | None = None
     shift: int | None = None
     scale: int | None = None
+    silu_second: bool = False
     identity_unless: str = "1"
 
 
@@ -81,7 +88,8 @@ class SiteRule(ProducerRule):
 class Scope:
     """What a block holds, or the model outside its blocks. Names are relative to it."""
 
-    linears: dict[str, LinearRule]
+    bias: bool = True  # whether its linears have one
+    linears: dict[str, LinearRule] = field(default_factory=dict)
     tensors: dict[str, TensorRule] = field(default_factory=dict)
     tables: dict[str, TableRule] = field(default_factory=dict)
     sites: dict[str, SiteRule] = field(default_factory=dict)
@@ -90,19 +98,25 @@ class Scope:
 
 @dataclass(frozen=True, kw_only=True)
 class Stack(Scope):
-    """A list of like blocks."""
+    """A list of like modules. They are blocks if they have sites."""
 
     count: str
     original: str | None = field(default=None, compare=False)
+    original_start: int = 0  # the authors' number for the first
 
 
 @dataclass(frozen=True)
 class InferRule:
-    """A config value is `tensor.shape[axis] / per`; with no axis, whether the tensor exists."""
+    """A config value is `tensor.shape[axis] / per`; with no axis, whether the tensor exists.
 
-    tensor: str
+    `stack` takes that stack's length instead. `value` computes the config value from what was `found`.
+    """
+
+    tensor: str = ""
     axis: int | None = None
     per: int = 1
+    stack: str = ""
+    value: str = "found"
 
     def size(self, shape: tuple[int, ...] | None) -> int | None:
         """What a tensor of this shape shows, before `per` divides it. None stands for a missing tensor."""
@@ -140,11 +154,16 @@ class Recipe(Scope):
     stacks: dict[str, Stack]
     infer: dict[str, InferRule] = field(default_factory=dict)
     sums: dict[str, str] = field(default_factory=dict)
-    optional: tuple[str, ...] = ()  # config keys whose default is null
+    optional: tuple[str, ...] = ()  # config keys that may be null, as they are unless `defaults` has them
     unused: tuple[str, ...] = ()  # config keys that shape no tensor
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)  # of the integers among those
     even: tuple[str, ...] = ()  # config keys whose values RoPE splits into pairs
-    interleave: dict[str, int] = field(default_factory=dict)  # the length of a run, by merged layer
+    requires: tuple[str, ...] = ()  # conditions without which it does not describe a config
+    asserts: tuple[str, ...] = ()  # those without which the class, though it is built, cannot run
+    or_generic: bool = False  # a config that it does not describe is left to the class, instead of refused
+    interleave: tuple[str, ...] = ()  # the merged layers that hold SwiGLU's halves
+    unseen: str = ""  # what the tensors of a file without a config cannot show
+    original_shards: str = ""  # why shards under the authors' names are refused
     variants: "dict[str, Recipe]" = field(default_factory=dict)  # the family's other classes
     merge: dict[str, tuple[str | PartRule, ...]] = field(default_factory=dict, compare=False)
     ignore: tuple[str, ...] = field(default=(), compare=False)
@@ -152,6 +171,9 @@ class Recipe(Scope):
     original_endings: dict[str, str] = field(default_factory=dict, compare=False)  # second spellings
     original_layout: LayoutRule | None = field(default=None, compare=False)
     original_config: ConfigRule | None = field(default=None, compare=False)
+
+    def all_defaults(self) -> dict[str, Any]:
+        return {key: self.defaults.get(key) for key in (*self.defaults, *self.optional)}
 
     def for_class(self, model_class: object) -> "Recipe | None":
         return next((r for r in (self, *self.variants.values()) if r.model_class == model_class), None)
@@ -162,14 +184,34 @@ def parse_recipe(table: dict[str, Any], where: str) -> Recipe:
     common = {key: value for key, value in table.items() if key != "variants"}
     variants = table.get("variants", {})
     if isinstance(variants, dict):
-        variants = {name: _overlay(common | {"model_class": name}, own) for name, own in variants.items()}
-    return parse(Recipe, common | {"variants": variants}, where)
+        variants = {
+            name: _with_whole_stacks(_overlay(common | {"model_class": name}, own))
+            for name, own in variants.items()
+        }
+    return parse(Recipe, _with_whole_stacks(common) | {"variants": variants}, where)
+
+
+def _with_whole_stacks(table: Any) -> Any:
+    """Likewise, a stack lists only how it differs from the one that it is `like`."""
+    stacks = table.get("stacks") if isinstance(table, dict) else None
+    if not isinstance(stacks, dict):
+        return table
+
+    def whole(stack: Any) -> Any:
+        like = stack.get("like") if isinstance(stack, dict) else None
+        if not isinstance(like, str) or like not in stacks:
+            return stack
+        return _overlay(whole(stacks[like]), {key: value for key, value in stack.items() if key != "like"})
+
+    return table | {"stacks": {name: whole(stack) for name, stack in stacks.items()}}
 
 
 def _overlay(below: Any, above: Any) -> Any:
+    """New entries go last, except those that `above` lists ahead of one of `below`'s, which go first."""
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
-    return below | {key: _overlay(below.get(key), value) for key, value in above.items()}
+    first = itertools.takewhile(lambda key: key not in below, above) if above.keys() & below.keys() else ()
+    return dict.fromkeys(first) | below | {key: _overlay(below.get(key), item) for key, item in above.items()}
 
 
 @functools.cache

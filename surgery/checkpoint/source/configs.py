@@ -9,10 +9,12 @@ from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import Findings, fault
 from surgery.checkpoint.model.architecture import Architecture
 from surgery.checkpoint.model.config_values import check_bookkeeping
-from surgery.checkpoint.model.from_class import GIVE_TRANSFORMER, describe_class
+from surgery.checkpoint.model.from_class import GIVE_TRANSFORMER
 from surgery.checkpoint.model.from_recipe import describe_recipe
-from surgery.checkpoint.model.recipe import Recipe, built_in, recipe_for_class
+from surgery.checkpoint.model.levels import describe_model
+from surgery.checkpoint.model.recipe import Recipe, built_in
 from surgery.checkpoint.source import naming
+from surgery.checkpoint.source.inferring import infer_config
 from surgery.checkpoint.source.naming import Naming
 
 
@@ -28,10 +30,11 @@ def describe_config(transformer: Transformer, given: Recipe | None) -> Architect
         found = config.get("architectures") or config.get("model_type")
         cause = f"It configures {brief(found)}, not a diffusers transformer." if found else ""
         raise fault(file, None, cause or "The config has no `_class_name`.", GIVE_TRANSFORMER)
-    recipe = given.for_class(name) if given else recipe_for_class(name)
-    if given and recipe is None:
+    if given is None:
+        return describe_model(name, config, file)
+    if (recipe := given.for_class(name)) is None:
         raise fault(file, None, f"The {given.family} recipe does not fit {brief(name)}.", "Drop --recipe.")
-    return describe_recipe(recipe, config, file) if recipe else describe_class(name, config, file)
+    return describe_recipe(recipe, config, file)
 
 
 def match_model(
@@ -45,14 +48,19 @@ def match_model(
     """The diffusers config, its model, and how `tensors` are named. `model` is `describe_config`'s."""
     config, file = transformer.config or {}, transformer.config_file or weights_file
     if model:
+        if model.misfit:
+            findings.add("note", file, None, model.misfit, "It runs at the generic level.")
         names = naming.find_naming(tensors, model, weights_file)
     else:
         recipe, names = naming.recognize(tensors, _recipe_of_authors(config, given) or given, weights_file)
-        config = naming.infer_config(recipe, names, tensors, weights_file) | _translated(config, recipe)
+        config = infer_config(recipe, names, tensors, weights_file) | _translated(config, recipe)
         lacking = "The config is not diffusers'" if transformer.config else "There is no config"
         cause = f"{lacking}, so the architecture is inferred from the tensors."
-        findings.add("note", file, None, cause, "--config gives another.")
+        findings.add("note", file, None, cause, f"{recipe.unseen} --config gives another.".lstrip())
         model = describe_recipe(recipe, config, file)
+    sharded = len({tensor.file for tensor in tensors.values()}) > 1
+    if sharded and names.original and model.recipe and (cause := model.recipe.original_shards):
+        raise fault(transformer.path, None, cause, "Use the model's diffusers folder, or a single file.")
     check_bookkeeping(config, file, findings)
     known = (*model.settings, *(model.recipe.unused if model.recipe else ()), "quantization_config")
     for key in config:

@@ -11,7 +11,7 @@ from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import Findings, UnsoundCheckpoint, fault
 from surgery.checkpoint.model.architecture import Architecture
 from surgery.checkpoint.model.recipe import Recipe
-from surgery.checkpoint.source import naming
+from surgery.checkpoint.source import inferring, naming
 from surgery.checkpoint.source.configs import describe_config
 from surgery.checkpoint.source.dialect import read_dialect
 
@@ -74,19 +74,4 @@ def _from_tensors(tensors: dict[str, Stored], wanted: Architecture, path: Path) 
     except UnsoundCheckpoint:
         cause = f"The tensor names are not those of {wanted.model_class}, which the base has."
         raise fault(path, None, cause, ANOTHER_BASE) from None
-    if (recipe := wanted.recipe) is None:
-        return []
-    found, shapes = naming.revealing_shapes(recipe, names, tensors), wanted.shapes()
-    differences: list[Difference] = []
-    for key, rule in recipe.infer.items():
-        own, theirs = rule.size(found[key]), rule.size(shapes.get(rule.tensor))
-        if own != theirs:
-            differences.append((key, _per(own, rule.per), _per(theirs, rule.per)))
-    counts = naming.count_blocks(recipe, names, tensors).items()
-    return differences + [(key, n, wanted.settings[key]) for key, n in counts if n != wanted.settings[key]]
-
-
-def _per(size: int | None, per: int) -> float | None:
-    if size is None or per == 1:
-        return size
-    return size / per if size % per else size // per
+    return inferring.differences(wanted, names, tensors) if wanted.recipe else []

@@ -1,9 +1,8 @@
-"""Recognizes a file's family and naming, and infers the config of a file that came without one."""
+"""Recognizes a file's family and naming."""
 
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from surgery.checkpoint.files.tensors import Stored
 from surgery.checkpoint.findings import fault
@@ -13,6 +12,7 @@ from surgery.checkpoint.model.recipe import Recipe, built_in
 
 PREFIXES = ("", "model.diffusion_model.", "diffusion_model.")
 SHARED_NAMES = 5  # unrelated models have a few names in common, such as `proj_out`
+OWN_NAMES = 2  # a file of the class may have a few stray or renamed tensors
 GIVE_CONFIG = "Pass the transformer's diffusers config.json with --config."
 
 
@@ -42,14 +42,14 @@ class Naming:
         if name in model.tensors:
             return tensors.get(self.tensor(model, name, tensors))
         module, _, leaf = name.rpartition(".")
+        if module not in model.linears:
+            return tensors.get(self.prefix + name)
         return tensors.get(f"{self.linear(model, module).name}.{leaf}")
 
 
-def _fullest(recipe: Recipe) -> Architecture:
-    """One block of each kind and every optional part: enough to look names up."""
-    settings = {key: value is False or value for key, value in recipe.defaults.items()}
-    ones = [*recipe.optional, *(stack.count for stack in recipe.stacks.values())]
-    return build(recipe, settings | dict.fromkeys(ones, 1))
+def fullest(recipe: Recipe) -> Architecture:
+    """One member of each stack and every optional part: enough to look names up."""
+    return build(recipe, {key: value or True for key, value in recipe.all_defaults().items()}, count=1)
 
 
 def _best_naming(tensors: dict[str, Stored], model: Architecture) -> tuple[int, Naming]:
@@ -62,7 +62,7 @@ def _best_naming(tensors: dict[str, Stored], model: Architecture) -> tuple[int, 
 
 def find_naming(tensors: dict[str, Stored], model: Architecture, file: Path) -> Naming:
     """How a file names the tensors of a known model."""
-    count, naming = _best_naming(tensors, _fullest(model.recipe) if model.recipe else model)
+    count, naming = _best_naming(tensors, fullest(model.recipe) if model.recipe else model)
     if count <= min(SHARED_NAMES, len(model.shapes()) // 2):
         cause = f"The tensor names are not those of {model.model_class}."
         remedy = (
@@ -76,47 +76,25 @@ def recognize(tensors: dict[str, Stored], recipe: Recipe | None, file: Path) -> 
     """The recipe and naming that account for the most tensors of a file without a config."""
     families = [recipe] if recipe else list(built_in().values())
     candidates = [candidate for family in families for candidate in (family, *family.variants.values())]
-    found = [(*_best_naming(tensors, _fullest(candidate)), candidate) for candidate in candidates]
+    found = [(*_best_naming(tensors, fullest(candidate)), candidate) for candidate in candidates]
     count, naming, best = max(found, key=lambda entry: entry[0])
     if count <= SHARED_NAMES:
-        cause = f"The tensor names are not those of a {' or '.join(r.family for r in families)} transformer."
+        cause = f"The tensor names are not those of a known family: {', '.join(r.family for r in families)}."
         raise fault(file, next(iter(tensors), None), cause, f"Any other needs its config. {GIVE_CONFIG}")
+    if len(strangers := _strangers(tensors, naming, best)) > OWN_NAMES:
+        cause = f"The file resembles a {best.model_class}, but has {len(strangers)} other kinds of module."
+        raise fault(file, strangers[0], cause, f"Another class needs its config. {GIVE_CONFIG}")
     return best, naming
 
 
-def infer_config(recipe: Recipe, naming: Naming, tensors: dict[str, Stored], file: Path) -> dict[str, Any]:
-    """Sizes come from the tensors. What they cannot show keeps the value of the published models."""
-    config = {"_class_name": recipe.model_class, **recipe.defaults, **dict.fromkeys(recipe.optional)}
-    for key, shape in revealing_shapes(recipe, naming, tensors).items():
-        rule = recipe.infer[key]
-        size = rule.size(shape)
-        if size is not None and size % rule.per == 0:
-            config[key] = size if rule.axis is None else size // rule.per
-        elif shape is not None or key not in recipe.optional:
-            tensor = naming.find(_fullest(recipe), rule.tensor, tensors)
-            cause = f"`{key}` cannot be inferred: this tensor is missing or has an unusual shape."
-            raise fault(file, tensor.name if tensor else rule.tensor, cause, GIVE_CONFIG)
-    return config | count_blocks(recipe, naming, tensors)
+def _strangers(tensors: dict[str, Stored], naming: Naming, recipe: Recipe) -> list[str]:
+    """A tensor of each kind of module that the recipe has no place for."""
 
+    def kind(name: str) -> str:
+        return re.sub(r"[0-9]+", "0", name.rpartition(".")[0])
 
-def revealing_shapes(
-    recipe: Recipe, naming: Naming, tensors: dict[str, Stored]
-) -> dict[str, tuple[int, ...] | None]:
-    """For each config key that can be inferred, the unpacked shape of the tensor that shows it."""
-    model = _fullest(recipe)
-    found = {key: naming.find(model, rule.tensor, tensors) for key, rule in recipe.infer.items()}
-    return {key: _unpacked_shape(tensor) if tensor else None for key, tensor in found.items()}
-
-
-def _unpacked_shape(tensor: Stored) -> tuple[int, ...]:
-    return tuple(size * (1 + (tensor.dtype == "U8" and axis == 1)) for axis, size in enumerate(tensor.shape))
-
-
-def count_blocks(recipe: Recipe, naming: Naming, tensors: dict[str, Stored]) -> dict[str, int]:
-    """The length of each stack, by its config key."""
-    counts = {}
-    for name, stack in recipe.stacks.items():
-        stored = stack.original if naming.original and stack.original else name
-        block = re.compile(re.escape(naming.prefix + stored) + r"\.([0-9]{1,9})\.")
-        counts[stack.count] = max((int(m[1]) + 1 for key in tensors if (m := block.match(key))), default=0)
-    return counts
+    model = fullest(recipe)
+    known = {kind(naming.tensor(model, name, tensors)) for name in model.tensors}
+    known |= {kind(f"{naming.linear(model, name).name}.weight") for name in model.linears}
+    weights = {kind(name): tensor.name for name, tensor in tensors.items() if name.endswith(".weight")}
+    return [name for module, name in weights.items() if module not in known]

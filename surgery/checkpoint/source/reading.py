@@ -10,7 +10,6 @@ from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.files.folders import Transformer
 from surgery.checkpoint.files.values import usable_scale
 from surgery.checkpoint.findings import Findings, fault
-from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.recipe import Recipe, load_recipe
 from surgery.checkpoint.source import layout
 from surgery.checkpoint.source.comparing import apply_ignore_list, compare_declared
@@ -110,6 +109,8 @@ def _read_tensors(source: Source, reader: Reader, layers: LayerReader, names: Na
         with findings.collect():
             stored = names.tensor(model, name, reader.tensors)
             module = stored.removesuffix(".weight")
+            if stored in reader.tensors and reader.tensors[stored].shape == model.original_shapes.get(name):
+                shape = model.original_shapes[name]
             if not reader.has_scale(stored):
                 source.dense[name] = reader.plain(stored, shape, model.dtypes.get(name))
             elif weight := layers.as_matrix(module, shape, name in model.tied):
@@ -127,9 +128,6 @@ def _read_tensors(source: Source, reader: Reader, layers: LayerReader, names: Na
             continue
         if linear := layers.packed(home, columns):
             source.packed[name] = linear
-            if model.recipe and columns % tiles.BLOCK:  # fused producers write whole blocks
-                codes, cause = linear.codes.tensor, f"Its {columns} columns are no multiple of 16."
-                findings.add("fault", codes.file, codes.name, cause, "Leave this layer unquantized.")
 
 
 def _read_attention(source: Source, reader: Reader, names: Naming) -> None:
