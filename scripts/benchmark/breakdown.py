@@ -47,30 +47,34 @@ def _profile(family: Family, case: str, options: Options) -> Record:
     call, record = family.settled(case, options), {}
     if not family.settings.is_long(case):  # longer steps fill the launch queue and wait
         record["host_ms"] = 1e3 * min(host for host, _ in turns.time_steps(call, 4, family.device)[0])
-    kernels = timing.trace(call, family.device)
-    times: Counter[str] = Counter()
-    launches: Counter[str] = Counter()
-    for name, (count, ms) in kernels.items():
-        times[classify(name)] += ms
-        launches[classify(name)] += count
+    record |= by_class(timing.trace(call, family.device))
 
     ceiling = functools.partial(family.results.value, "ceilings")
     rates = {"bytes": ceiling("copy", "read + write", "tb_s")}
     rates |= {form: ceiling("gemm", form, "tflop_s") for form in ("bf16", "fp8")}
     floors: Counter[str] = Counter()
-    eight_bit = bool(options) and launches["attention inputs"] > 0
+    eight_bit = bool(options) and "attention inputs" in record["classes"]
     needed = work(family.ours.model.config, family.architecture, family.settings.case(case), eight_bit)
     for (name, unit), amount in needed.items():
         floors[name] += amount / rates[unit] / 1e9
+    for name, entry in record["classes"].items():
+        entry["floor_ms"] = floors.get(name)
+    return record | {"floor_ms": floors.total()}
+
+
+def by_class(kernels: dict[str, tuple[int, float]]) -> Record:
+    """The summary of a `timing.trace`."""
+    times: Counter[str] = Counter()
+    launches: Counter[str] = Counter()
+    for name, (count, ms) in kernels.items():
+        times[classify(name)] += ms
+        launches[classify(name)] += count
     top = sorted(kernels.items(), key=lambda item: -item[1][1])[:TOP_KERNELS]
-    return record | {
+    return {
         "kernel_ms": times.total(),
-        "floor_ms": floors.total(),
         "launches": launches.total(),
         "classes": {
-            name: {"ms": times[name], "floor_ms": floors.get(name), "launches": launches[name]}
-            for name in CLASSES
-            if launches[name]
+            name: {"ms": times[name], "launches": launches[name]} for name in CLASSES if launches[name]
         },
         "top": [{"kernel": name[:120], "launches": count, "ms": ms} for name, (count, ms) in top],
     }

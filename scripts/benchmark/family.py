@@ -23,6 +23,17 @@ MAX_BLOCK_ERROR = 0.2
 MIN_COSINE_SAME_WEIGHTS = 0.995
 
 
+def block_error(stock: Any, call: Callable[[Any], Tensor], output: Tensor, reference: Tensor) -> float:
+    """Randomly initialized blocks change little, so the error is measured against what they change."""
+    bare = copy.copy(stock)
+    bare._modules = {
+        name: nn.ModuleList() if isinstance(child, nn.ModuleList) else child
+        for name, child in stock.named_children()
+    }
+    without_blocks = call(bare).float()
+    return timing.relative_error(output - without_blocks, reference - without_blocks)
+
+
 class Family:
     def __init__(
         self, name: str, settings: Settings, results: Results, baseline: Baseline | None = None
@@ -102,14 +113,8 @@ class Family:
         return self.references[case]
 
     def against_bf16(self, case: str, record: Record, output: Tensor) -> Record:
-        """Randomly initialized blocks change little, so the error is measured against what they change."""
-        reference, bare = self.reference(case).float(), copy.copy(self.stock)
-        bare._modules = {
-            name: nn.ModuleList() if isinstance(child, nn.ModuleList) else child
-            for name, child in self.stock.named_children()
-        }
-        without_blocks = step(bare, self.stock_inputs(case)).float()
-        error = timing.relative_error(output - without_blocks, reference - without_blocks)
+        reference = self.reference(case)
+        error = block_error(self.stock, lambda model: step(model, self.stock_inputs(case)), output, reference)
         record = record | {"cosine_bf16": timing.cosine(output, reference), "block_error": error}
         return checked(record, (error <= MAX_BLOCK_ERROR, f"wrong output: the blocks are off by {error:.0%}"))
 

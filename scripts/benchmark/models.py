@@ -52,17 +52,27 @@ def build(
     dtype: torch.dtype = torch.bfloat16,
     seed: int = 0,
 ) -> Any:
+    return build_class(CLASSES[architecture.family], architecture.config, device, dtype, seed)
+
+
+def build_class(
+    name: str,
+    config: dict[str, Any],
+    device: torch.device | str,
+    dtype: torch.dtype = torch.bfloat16,
+    seed: int = 0,
+) -> Any:
     """The model as `from_pretrained(torch_dtype=dtype)` would leave it, made directly on `device`."""
     torch.manual_seed(seed)
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
         with torch.device(device):
-            model = getattr(diffusers, CLASSES[architecture.family])(**architecture.config)
+            model = getattr(diffusers, name)(**config)
     finally:
         torch.set_default_dtype(default)
-    for name, parameter in model.named_parameters():
-        if set(name.split(".")) & set(model._keep_in_fp32_modules or ()):
+    for key, parameter in model.named_parameters():
+        if set(key.split(".")) & set(model._keep_in_fp32_modules or ()):
             parameter.data = parameter.data.float()
     return model.eval().requires_grad_(False)
 

@@ -84,6 +84,12 @@ def _steps(results: Results) -> Iterator[str]:
         yield from _table(title, ["", *cases], body)
 
 
+def _families(results: Results) -> Iterator[str]:
+    fields = ("ms", "host_ms", "weights_gb", "step_gb", "block_error", "ready_seconds")
+    body = ([*key, *map(record.get, fields)] for key, record in results.section("families").items())
+    yield from _table("One step of the newer families", ["", "", *fields], body)
+
+
 def _baseline(results: Results) -> Iterator[str]:
     fields = ("ms", "baseline_ms", "against_baseline", "cosine_baseline")
     body = ([" ".join(key), *map(record.get, fields)] for key, record in beside_baseline(results).items())
@@ -114,7 +120,7 @@ def _profiles(results: Results, kernels: bool) -> Iterator[str]:
 
     def row(record: dict[str, Any]) -> list[Any]:
         parts = [cell(**record["classes"].get(name, {})) for name in classes]
-        return [*parts, cell(record["kernel_ms"], record["floor_ms"]), cell(record.get("host_ms"))]
+        return [*parts, cell(record["kernel_ms"], record.get("floor_ms")), cell(record.get("host_ms"))]
 
     head = ["case", "mode", *classes, "all", "host"]
     rows = ([*key, *row(record)] for key, record in records.items())
@@ -127,7 +133,7 @@ def markdown(results: Results, *, kernels: bool = False) -> str:
     for section, (title, fields) in LISTS.items():
         body = ([*key, *map(r.get, fields.split())] for key, r in results.section(section).items())
         parts += _table(title, ["", "", *fields.split()], body)
-    parts += [*_ladder(results), *_baseline(results), *_steps(results)]
+    parts += [*_ladder(results), *_baseline(results), *_steps(results), *_families(results)]
     judged = [target for target in targets(results) if target.value is not None]
     rows = ([t.name, t.value, f"{t.comparison} {t.bound}", t.verdict] for t in judged)
     cut = " (set for full-size models, which these are not)" * (not results.setup.get("full_size"))

@@ -15,6 +15,7 @@ COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": oper
 COMPARED_SECTIONS = ("steps", "ladder", "lora", "offload")
 EIGHT_BIT = ("fp8_graph", "int8_graph")
 EIGHT_BIT_EXPANDED = ("fp8_expanded_graph", "int8_expanded_graph")
+EIGHT_BIT_FLOORS = {"flux2_klein_9b": 1.15, "z_image": 1.15, "krea2": 1.15, "minimax_h3": 1.25}
 
 
 class Target(NamedTuple):
@@ -61,6 +62,24 @@ def _no_row_is_slower(results: Results) -> Target:
     return Target(name, max(ratios, default=None), "<=", MAX_AGAINST_BASELINE)
 
 
+def _families(results: Results) -> Iterator[Target]:
+    def against(model: str, row: str, other: str) -> float | None:
+        return ratio(results.value("families", model, other), results.value("families", model, row))
+
+    floors = [(model, "default", "torchao_fp8", 1.08) for model in EIGHT_BIT_FLOORS]
+    floors += [(model, "int8", "torchao_fp8", bound) for model, bound in EIGHT_BIT_FLOORS.items()]
+    floors += [
+        ("qwen_image", "default", "bf16_compiled", 1.55),
+        ("qwen_image", "default", "torchao_fp8", 1.0),
+    ]
+    floors += [("qwen_image21", "default", "bf16_eager", 1.25)]
+    for model, row, peer, bound in floors:
+        yield Target(f"{model}: {row} / {peer}", against(model, row, peer), ">=" if bound > 1 else ">", bound)
+    for model in (*EIGHT_BIT_FLOORS, "qwen_image"):
+        yield Target(f"{model}: aim, int8 / torchao_fp8", against(model, "int8", "torchao_fp8"), ">=", 1.3)
+        yield Target(f"{model}: NVFP4's time / FP8's", against(model, "default", "nvfp4"), "<=", 1.08)
+
+
 def targets(results: Results) -> Iterator[Target]:
     value = results.value
 
@@ -69,6 +88,7 @@ def targets(results: Results) -> Iterator[Target]:
         return Target(f"{case}: {label} / {peer}", found, ">=" if bound > 1 else ">", bound)
 
     yield _no_row_is_slower(results)
+    yield from _families(results)
     for case, bound in (("flux_2048", 1.10), ("flux_1024", 1.10), ("flux_512", 1.10), ("wan_32760", 1.05)):
         yield speedup(case, "default", ["default"], "torchao_fp8", bound)
     yield Target("flux_512: launches not replayed, ms", step_ms(results, "flux_512", ["no_replay"]), "<=", 45)

@@ -10,10 +10,13 @@ import diffusers
 from accelerate import init_empty_weights
 from torch import nn
 
+from surgery.checkpoint.choice import spared_by_recipe
 from surgery.checkpoint.files.components import convertible_components
-from surgery.checkpoint.model.from_class import PACKAGES, describe_class
+from surgery.checkpoint.model.from_class import PACKAGES
+from surgery.checkpoint.model.from_recipe import describe_recipe
+from surgery.checkpoint.model.levels import describe_model
 from surgery.checkpoint.model.names import block_of
-from surgery.checkpoint.model.recipe import Recipe, load_recipe, recipe_for_class
+from surgery.checkpoint.model.recipe import Recipe, load_recipe
 from surgery.checkpoint.source.ignore import matches
 from surgery.errors import OptionError
 from surgery.formats import BLOCK
@@ -42,21 +45,14 @@ def choose_layers(
     for component, model in models.items():
         if component in ignore:
             continue
-        kind = type(model).__name__
-        if given and given.model_class != kind:
-            raise OptionError(f"The recipe does not describe a {kind}. Spare layers with `ignore` instead.")
         linears = dict(_own_linears(component, model))
-        # A built-in recipe spares the blocks that 4 bits would harm.
-        own = given or (recipe_for_class(kind) if format == "nvfp4" else None)
-        chosen = _by_recipe(linears, own) if own else _in_blocks(linears, model)
+        chosen = _by_recipe(linears, model, given) if given else _in_blocks(linears, model, format)
         for pattern in ignore:
             spared = {name for name in linears if _covers(pattern.removeprefix(f"{component}."), name)}
             unused -= {pattern} if spared else set()
             chosen = [name for name in chosen if name not in spared]
         if not chosen:
             raise OptionError(f"Every linear of the {component} is ignored, so there is nothing to quantize.")
-        if odd := [name for name in chosen if linears[name].in_features % BLOCK]:
-            raise OptionError(f"{odd[0]} is not a multiple of {BLOCK} wide, so it must be ignored.")
         layers[component] = chosen
     if not layers:
         raise OptionError("Every model of the pipeline is ignored, so there is nothing to quantize.")
@@ -120,18 +116,28 @@ def _covers(pattern: str, name: str) -> bool:
     return matches(pattern, name) or matches(f"{pattern}.*", name)
 
 
-def _by_recipe(linears: dict[str, nn.Linear], recipe: Recipe) -> list[str]:
-    return [name for name in linears if not any(_covers(pattern, name) for pattern in recipe.ignore)]
-
-
-def _in_blocks(linears: dict[str, nn.Linear], model: Any) -> list[str]:
-    """The rule without a recipe: the linears of the repeated blocks, if the kernels take their width."""
-    structure = describe_class(type(model).__name__, dict(model.config), "The pipeline")
-    blocks = {block for block in structure.blocks if _in_own_list(block, model)}
+def _by_recipe(linears: dict[str, nn.Linear], model: Any, family: Recipe) -> list[str]:
+    """Whatever the recipe's list leaves, if the kernels take its width."""
+    kind = type(model).__name__
+    if (recipe := family.for_class(kind)) is None:
+        raise OptionError(f"The recipe does not describe a {kind}. Spare layers with `ignore` instead.")
+    describe_recipe(recipe, dict(model.config), "The pipeline")  # converting would refuse a misfit too
     return [
         name
         for name, layer in linears.items()
-        if name in structure.linears and block_of(name, blocks) and not layer.in_features % BLOCK
+        if not layer.in_features % BLOCK and not any(_covers(pattern, name) for pattern in recipe.ignore)
+    ]
+
+
+def _in_blocks(linears: dict[str, nn.Linear], model: Any, format: str) -> list[str]:
+    """Those of the repeated blocks whose width the kernels take, less what a built-in recipe spares."""
+    structure = describe_model(type(model).__name__, dict(model.config), "The pipeline")
+    blocks = {block for block in structure.blocks if _in_own_list(block, model)}
+    wanted = structure.linears.keys() - spared_by_recipe(structure, format)
+    return [
+        name
+        for name, layer in linears.items()
+        if name in wanted and block_of(name, blocks) and not layer.in_features % BLOCK
     ]
 
 

@@ -42,9 +42,11 @@ def differences(
         own = _found(rule, model, naming, tensors)
         if rule.stack:
             theirs: int | None = terms.size(wanted.recipe.stacks[rule.stack].count)
+        elif rule.tensor in wanted.recipe.stray:  # a mark, which a file may also lack
+            theirs = own and wanted.settings[key]
         else:
             theirs = rule.size(shapes.get(rule.tensor))
-        if own != theirs and rule.tensor not in wanted.recipe.stray:
+        if own != theirs:
             pairs.append((key, _value(rule, own, terms), wanted.settings[key]))
     return pairs
 
