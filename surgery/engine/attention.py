@@ -14,6 +14,7 @@ from surgery.errors import OptionError
 from surgery.ops import attention as kernels
 from surgery.ops import selftest
 from surgery.ops.attention.problem import Problem, Sparsity
+from surgery.ops.attention.selftest import shared_heads, sparse_kernels
 from surgery.ops.qk import QKNorm
 from surgery.ops.records import DENSE, Operand, Store
 
@@ -35,7 +36,9 @@ class BoundAttention(NamedTuple):
     head_dim: int
     own_16bit: bool  # our kernel may run 16-bit attention
     stock: Callable[..., Tensor]  # the host's: (q, k, v, head_dim, mask, exchange)
-    norms: dict[str, tuple[Entry, float, int]]  # each QK-norm's weight, eps and weight offset, by its module's name
+    norms: dict[
+        str, tuple[Entry, float, int]
+    ]  # each QK-norm's weight, eps and weight offset, by its module's name
     scales: Entry | None
     exchange: Exchange | None = None
     # Set if other code expects this module's calls. The block then calls it, with tensors.
@@ -73,9 +76,15 @@ class BoundAttention(NamedTuple):
             return attn._replace(mask=_for_all(kept, keys)[:, None, None])
         if kept is not None:
             attn = attn._replace(kept=kept)
-        if cross or attn.sparse is None or (sparsity := attn.sparse.among(keys * ranks, picture, ranks)) is None:
+        if (
+            cross
+            or attn.sparse is None
+            or (sparsity := attn.sparse.among(keys * ranks, picture, ranks)) is None
+        ):
             return attn
-        return attn._replace(sparsity=sparsity, interleaving=attn.sparse.interleaving(sparsity, keys * ranks, ranks))
+        return attn._replace(
+            sparsity=sparsity, interleaving=attn.sparse.interleaving(sparsity, keys * ranks, ranks)
+        )
 
     def is_split(self) -> bool:
         return self.exchange is not None and self.exchange.ranks > 1
@@ -95,7 +104,13 @@ def _for_all(kept: Tensor, keys: int) -> Tensor:
 
 @torch.compiler.assume_constant_result
 def why_no_kernel(
-    kind: str, device: torch.device, dtype: torch.dtype, head_dim: int, lengths: bool, sparse: bool = False
+    kind: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    lengths: bool,
+    sparse: bool = False,
+    sharing: int = 1,
 ) -> str:
     """Empty if we have one, which has then passed its self-test. On the CPU only 8 bits need ours."""
     if device.type != "cuda":
@@ -107,6 +122,10 @@ def why_no_kernel(
     except OptionError as error:
         return str(error)
     selftest.attention_kernel(device, dtype, kind, head_dim, lengths)
+    if sparse:
+        sparse_kernels(device, dtype, kind, head_dim, lengths, sharing)
+    if sharing > 1:
+        shared_heads(device, dtype, kind, head_dim, lengths, sharing)
     return ""
 
 

@@ -56,11 +56,15 @@ def as_one_part(parts: list[list[Term]], widths: tuple[int, ...], interleave: in
         if not interleave:
             return F.pad(x, (0, 0, sum(widths[:index]), sum(widths[index + 1 :])))
         after = len(widths) - 1 - index
-        return F.pad(x.reshape(-1, interleave, x.shape[1]), (0, 0, index * interleave, after * interleave)).flatten(0, 1)
+        return F.pad(
+            x.reshape(-1, interleave, x.shape[1]), (0, 0, index * interleave, after * interleave)
+        ).flatten(0, 1)
 
     return [
         [
-            Term(down, spread(up, index), None if bias is None else spread(bias[:, None], index)[:, 0], scaling)
+            Term(
+                down, spread(up, index), None if bias is None else spread(bias[:, None], index)[:, 0], scaling
+            )
             for index, part in enumerate(parts)
             for down, up, bias, scaling in part
         ]

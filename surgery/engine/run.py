@@ -136,7 +136,9 @@ class Run:
             first += x.shape[1]
         return out
 
-    def attention(self, attn: BoundAttention, q: Tensor, keys: Keys, *, to: BoundSite | None = None) -> Operand:
+    def attention(
+        self, attn: BoundAttention, q: Tensor, keys: Keys, *, to: BoundSite | None = None
+    ) -> Operand:
         store, (k, (v, *more), lengths) = DENSE if to is None else to.store(), keys
         if attn.kind == "bf16" and not (attn.own_16bit and attn.mask is None):
             y = call_on_replay(attn.stock, q, k, v, attn.head_dim, attn.mask, attn.exchange)
@@ -192,7 +194,11 @@ class Unfused(Run):
 
     def _finish(self, y: Tensor, epilogue: Epilogue, to: Store) -> Operand:
         if epilogue.activation is not None:
-            y = F.gelu(y, approximate="tanh") if epilogue.activation == "gelu" else gated_reference("silu", y, None)
+            y = (
+                F.gelu(y, approximate="tanh")
+                if epilogue.activation == "gelu"
+                else gated_reference("silu", y, None)
+            )
         return _stored(y if epilogue.residual is None else epilogue.residual.added_to(y), to)
 
     def _qk_norm(self, name: str, x: Tensor, how: QKNorm, out: Any, first: int, joining: Joining) -> Tensor:

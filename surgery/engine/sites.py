@@ -26,7 +26,9 @@ class Affine(NamedTuple):
     tensors: dict[str, Any]
     offset: int = 0
 
-    def norm(self, how: Producer, rows: Modulation | None, shift: int | None, scale: int | None, **steps: Any) -> Norm:
+    def norm(
+        self, how: Producer, rows: Modulation | None, shift: int | None, scale: int | None, **steps: Any
+    ) -> Norm:
         assert how.eps is not None
         weight, bias = self.tensors.get("weight"), self.tensors.get("bias")
         rows = None if scale is None else rows
@@ -88,15 +90,24 @@ class BoundSite(NamedTuple):
         branch = self.descriptor.branch
         if stream is None or branch is None or branch.norm is None:
             return None
-        return self.branch_affine.norm(branch.norm, rows, None, branch.gate, squash=branch.squash, stream=stream)
+        return self.branch_affine.norm(
+            branch.norm, rows, None, branch.gate, squash=branch.squash, stream=stream
+        )
 
 
 def needs_variants(site: Site) -> bool:
     """Whether it is of a kind that the self-test of every model does not cover."""
     how = site.producer
-    return how.kind in ("rms_norm", "swiglu", "gated_attention") or (how.scale is not None and how.table is None)
+    return how.kind in ("rms_norm", "swiglu", "gated_attention") or (
+        how.scale is not None and how.table is None
+    )
 
 
 def can_quantize(site: Site) -> bool:
     """Whether the producer has a static scale, or sees the whole rows from which to compute theirs."""
-    return site.scale is not None or site.producer.kind in ("layer_norm", "rms_norm", "identity", "gated_attention")
+    return site.scale is not None or site.producer.kind in (
+        "layer_norm",
+        "rms_norm",
+        "identity",
+        "gated_attention",
+    )

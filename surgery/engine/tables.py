@@ -18,7 +18,7 @@ def folded(source: Tensor, rows: int, scale_rows: Sequence[int]) -> Tensor:
 
 
 class ScaleShiftTable(nn.Module):
-    """A mixin for a block whose `scale_shift_table` has become `modulation_bits`. Stock code still finds it."""
+    """For a block whose `scale_shift_table` has become `modulation_bits`. Stock code still finds it."""
 
     modulation_bits: Tensor
     scale_rows: tuple[int, ...]

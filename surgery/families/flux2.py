@@ -100,7 +100,9 @@ def sample_inputs(config: Any, height: int, width: int, normal: Callable[..., Te
 FAMILY = Family(
     blocks={
         stock.Flux2TransformerBlock: Block(double_block, {"attn": None}, "dual-stream blocks", "dual"),
-        stock.Flux2SingleTransformerBlock: Block(single_block, {"attn": None}, "single-stream blocks", "single"),
+        stock.Flux2SingleTransformerBlock: Block(
+            single_block, {"attn": None}, "single-stream blocks", "single"
+        ),
     },
     processors=(stock.Flux2AttnProcessor, stock.Flux2ParallelSelfAttnProcessor),
     sample_inputs=sample_inputs,

@@ -153,7 +153,9 @@ def sample_inputs(config: Any, height: int, width: int, normal: Callable[..., Te
         images = (2, config.pos_embed_seq_len // 2) if config.pos_embed_seq_len else (1, 257)
         inputs["encoder_hidden_states_image"] = normal(*images, config.image_dim)
     if "vace_in_channels" in config:
-        inputs["control_hidden_states"] = normal(1, config.vace_in_channels, *inputs["hidden_states"].shape[2:])
+        inputs["control_hidden_states"] = normal(
+            1, config.vace_in_channels, *inputs["hidden_states"].shape[2:]
+        )
     if "motion_encoder_size" in config:  # a reference frame, and then one frame with a pose and a face
         size, side = (rows * height, columns * width), config.motion_encoder_size
         inputs["hidden_states"] = normal(1, config.in_channels or 2 * config.latent_channels + 4, 2, *size)
@@ -164,18 +166,29 @@ def sample_inputs(config: Any, height: int, width: int, normal: Callable[..., Te
 
 _ATTENTIONS = {"attn1": attention_module, "attn2": attention_module}
 _BLOCKS = {
-    **{copy.WanTransformerBlock: Block(block, _ATTENTIONS, "feed-forward networks") for copy in (wan, animate, chronoedit)},
+    **{
+        copy.WanTransformerBlock: Block(block, _ATTENTIONS, "feed-forward networks")
+        for copy in (wan, animate, chronoedit)
+    },
     WanVACETransformerBlock: Block(control_block, _ATTENTIONS, "control blocks"),
     skyreels.SkyReelsV2TransformerBlock: Block(masked_block, _ATTENTIONS, "feed-forward networks"),
 }
 FAMILY = Family(
     blocks=_BLOCKS,
-    processors=(*(copy.WanAttnProcessor for copy in (wan, animate, chronoedit)), skyreels.SkyReelsV2AttnProcessor),
+    processors=(
+        *(copy.WanAttnProcessor for copy in (wan, animate, chronoedit)),
+        skyreels.SkyReelsV2AttnProcessor,
+    ),
     sample_inputs=sample_inputs,
     tiny={"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 32, "text_dim": 16}
     | {"rope_max_seq_len": 16, "image_dim": 16, "added_kv_proj_dim": 32, "pos_embed_seq_len": None}
     | {"vace_layers": [0], "num_frame_per_block": 1, "inject_face_latents_blocks": 1, "patch_size": (1, 2, 2)}
-    | {"motion_encoder_size": 4, "motion_encoder_channel_sizes": {"4": 8}, "motion_style_dim": 8, "motion_dim": 4}
+    | {
+        "motion_encoder_size": 4,
+        "motion_encoder_channel_sizes": {"4": 8},
+        "motion_style_dim": 8,
+        "motion_dim": 4,
+    }
     | {"motion_encoder_dim": 8, "face_encoder_hidden_dim": 8},
     mixins=dict.fromkeys(_BLOCKS, Table),
     fp32_components=("AutoencoderKLWan",),  # as its authors advise

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_z_image import ZImageTransformerBlock, ZSingleStreamAttnProcessor
+from diffusers.models.transformers.transformer_z_image import (
+    ZImageTransformerBlock,
+    ZSingleStreamAttnProcessor,
+)
 from torch import Tensor
 
 from surgery.engine.rope import of_complex

@@ -97,4 +97,6 @@ def variants() -> Iterator[Kernel]:
     yield _kernel(store.Form(torch.bfloat16, False, "e4m3"), False, False, modulation.NONE, None, False)
     yield _kernel(store.Form(torch.bfloat16, True, "nvfp4"), True, False, modulation.NONE, None, False)
     yield _kernel(store.Form(torch.float16), True, True, modulation.Form(torch.float32), None, True)
-    yield _kernel(store.Form(torch.bfloat16), False, True, modulation.Form(torch.bfloat16, True), "tanh", False)
+    yield _kernel(
+        store.Form(torch.bfloat16), False, True, modulation.Form(torch.bfloat16, True), "tanh", False
+    )

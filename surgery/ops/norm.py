@@ -23,9 +23,9 @@ _RING_BYTES = 48 * 1024
 
 
 class Norm(NamedTuple):
-    """`(normalize(x) x weight + bias) x modulation.row(scale) + modulation.row(shift) + stream`, rounded once.
+    """`(normalize(x) x weight + bias) x modulation.row(scale) + modulation.row(shift) + stream`.
 
-    With a `stream` it ends a residual branch, whose gate is the row `scale`.
+    It is rounded once. With a `stream` it ends a residual branch, whose gate is the row `scale`.
     """
 
     kind: str  # "layer_norm" or "rms_norm"
@@ -174,5 +174,7 @@ def variants() -> Iterator[Kernel]:
     yield _kernel(store.Form(bf16, False, "e4m3", True), 3072, _Steps("layer_norm", None, form(fp32)))
     picked = _Steps("rms_norm", bf16, form(fp32, True), weight_offset=1, scale_offset=1)
     yield _kernel(store.Form(bf16, False, "e4m3", True), 5376, picked)
-    yield _kernel(store.Form(bf16), 3840, _Steps("rms_norm", bf16, form(fp32), False, False, 0, 0, "tanh", True))
+    yield _kernel(
+        store.Form(bf16), 3840, _Steps("rms_norm", bf16, form(fp32), False, False, 0, 0, "tanh", True)
+    )
     yield _kernel(store.Form(fp16), 336, _Steps("rms_norm", fp32))

@@ -71,7 +71,9 @@ class QKNorm(NamedTuple):
         (batch, tokens, _), start, shape = x.shape, first - self.origin, given[0].shape
         if [table.shape for table in given] != [shape] * (1 if self.rope == "complex" else 2):
             raise KernelError(f"RoPE's tables are {' and '.join([str(list(t.shape)) for t in given])}")
-        samples, positions, heads, width = (1, shape[0], 1, shape[1]) if len(shape) == 2 else (1, 1, 1, *shape)[-4:]
+        samples, positions, heads, width = (
+            (1, shape[0], 1, shape[1]) if len(shape) == 2 else (1, 1, 1, *shape)[-4:]
+        )
         turned = self.turned or self.head_dim
         fits = heads == 1 and width == turned and turned <= self.head_dim and turned % 2 == 0
         if not fits or (samples != 1 and samples != batch) or not 0 <= start <= positions - tokens:
@@ -150,10 +152,12 @@ class _Steps(NamedTuple):
 
 @functools.cache
 def _kernel(dtype: torch.dtype, width: int, group: int, head_dim: int, steps: _Steps) -> Kernel:
-    if not takes_heads(width, group, head_dim) or (steps.rope == "halves" and (group != head_dim or 256 % group)):
+    if not takes_heads(width, group, head_dim) or (
+        steps.rope == "halves" and (group != head_dim or 256 % group)
+    ):
         raise KernelError(
             f"Cannot normalize groups of {group} in {width} columns with heads of {head_dim}: heads must be "
-            "a multiple of 8 wide, and a power of two up to 256 if each has its own norm, as RoPE in halves needs"
+            "a multiple of 8 wide, and a power of two up to 256 if each has its own norm or turns in halves"
         )
     threads = formats.round_up(-(-width // 32), math.lcm(32, head_dim // 8))
     return Kernel(
@@ -203,7 +207,10 @@ def _launch(
         require(x, "V", value, x.shape, dtype)
         require(x, "The joined V", value_out, out.shape, dtype)
         value = aligned(value)
-        optional["value"], optional["value_out"] = rows(value), _bytes_from(x, value_out, first, dtype, places)
+        optional["value"], optional["value_out"] = (
+            rows(value),
+            _bytes_from(x, value_out, first, dtype, places),
+        )
     steps = _Steps(
         *((how.rope, tables[0].shape[3]) if tables else (None, 0)),
         *(name in optional for name in ("scale", "value", "places")),

@@ -233,7 +233,10 @@ def epilogue_checks(
 def _gemm_checks(
     index: int, x: Operand, weight: Weight, dtype: torch.dtype, backend: str, epilogues: list[Any]
 ) -> Iterator[Check]:
-    route, vectors = route_of(x, driver.capability(index)), weight.has_row_scales or x.token_scales is not None
+    route, vectors = (
+        route_of(x, driver.capability(index)),
+        weight.has_row_scales or x.token_scales is not None,
+    )
     for method, remedy, whole in _gemm_methods(index, route, vectors, backend):
         for suffix, allowed, epilogue, store in epilogues if whole else epilogues[-1:]:
             name, arguments = f"the GEMM ({method.name}){suffix}", (x, weight, epilogue, store, dtype)

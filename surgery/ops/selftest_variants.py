@@ -37,16 +37,29 @@ def _picked_rows(normal: Callable[..., Tensor], width: int) -> Modulation:
 
 def producer_checks(dtype: torch.dtype) -> Iterator[Check]:
     normal = selftest.noise(dtype)
-    x, other, weight, rows = normal(1, TOKENS, WIDTH), normal(1, TOKENS, WIDTH), normal(WIDTH), _picked_rows(normal, WIDTH)
+    x, other, weight, rows = (
+        normal(1, TOKENS, WIDTH),
+        normal(1, TOKENS, WIDTH),
+        normal(WIDTH),
+        _picked_rows(normal, WIDTH),
+    )
     picking = Norm("rms_norm", 1e-6, weight, None, rows, 0, 1, weight_offset=1, scale_offset=1)
     ending = Norm("rms_norm", 1e-6, weight, None, rows, None, 2, squash="tanh", stream=other)
     angles = normal(TOKENS, 128).float()
     turning = QKNorm(normal(128).float(), 1e-6, 128, angles.cos(), rope="complex", weight_offset=1)
-    halves = QKNorm(normal(128), 1e-6, 128, angles[:, :96].cos(), angles[:, :96].sin(), rope="halves", turned=96)
+    halves = QKNorm(
+        normal(128), 1e-6, 128, angles[:, :96].cos(), angles[:, :96].sin(), rope="halves", turned=96
+    )
     for name, compute, *arguments in (
         ("the norm kernel with picked rows", selftest.normed, x, picking, DENSE),
         ("the norm kernel at a branch's end", selftest.normed, x, ending, DENSE),
-        ("the residual kernel with picked rows", selftest.activated, x, DENSE, Epilogue(None, Residual(other, rows, 2))),
+        (
+            "the residual kernel with picked rows",
+            selftest.activated,
+            x,
+            DENSE,
+            Epilogue(None, Residual(other, rows, 2)),
+        ),
         ("the gate kernel", _gated, x, other),
         ("the QK kernel with a complex table", selftest.qk_normed, x, turning),
         ("the QK kernel with RoPE in halves", selftest.qk_normed, x, halves),
@@ -74,7 +87,10 @@ def _gated(gate: Tensor, x: Tensor) -> Tensor:
 def _placed(x: Tensor, how: QKNorm, kept: Tensor) -> Tensor:
     (places, lengths), (k, v) = key_places(kept, x.shape[1]), x.new_empty(2, *x.shape)
     qk_norm(x, how, k, 0, x, v, places)
-    return torch.cat([k, v]) * (torch.arange(x.shape[1], device=x.device) < lengths.repeat(2)[:, None])[..., None]
+    return (
+        torch.cat([k, v])
+        * (torch.arange(x.shape[1], device=x.device) < lengths.repeat(2)[:, None])[..., None]
+    )
 
 
 producers, padding, gemms = map(_self_test, (producer_checks, padding_checks, gemm_checks))

@@ -8,7 +8,7 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 
 from surgery import torch_private
-from surgery.checkpoint.descriptors import Layer, Producer, Segment, Site
+from surgery.checkpoint.descriptors import Layer, Producer, Site
 from surgery.engine import linear
 from surgery.engine.attention import BoundAttention, why_no_kernel
 from surgery.engine.guard import is_patched
@@ -61,7 +61,9 @@ def bind(root: Any, layout: Layout, precision: Precision) -> BoundModule:
     if reason := needs_stock_forward(root, layout) or layout.unfit * (precision.device.type == "cuda"):
         return BoundModule(precision, None, reason, [], False)
     modules = {path: find(root, path) for path in layout.standalone}
-    called = [path for path, m in modules.items() if is_watched(m) or needs_stock_forward(m, binding_of(m).layout)]
+    called = [
+        path for path, m in modules.items() if is_watched(m) or needs_stock_forward(m, binding_of(m).layout)
+    ]
     read = [module for path, module in layout.skipped.items() if path not in called]
     for path, module in modules.items():
         read += [] if path in called else list(binding_of(module).layout.skipped.values())
@@ -74,7 +76,9 @@ def bind_parts(root: Any, layout: Layout, precision: Precision, called: list[str
     if precision.fuse and any([needs_variants(site) for site in layout.sites]):
         selftest_variants.producers(precision.device, precision.dtype)
         for kind in precision.layer_kinds:
-            selftest_variants.gemms(precision.device, precision.dtype, precision.activations, precision.gemm, kind)
+            selftest_variants.gemms(
+                precision.device, precision.dtype, precision.activations, precision.gemm, kind
+            )
     parts = Parts()
     for index, (name, path) in enumerate(layout.attentions.items()):
         module = find(root, path)
@@ -153,7 +157,9 @@ def _linears(
         of_slices = [member.adapters for member in members]
         bound = Adapted(bound, functools.partial(_terms_of_slices, of_slices, merged, precision.dtype))
     if segments:  # a linear's two halves are one module
-        members = list({segment.name: member for segment, member in zip(segments, members, strict=True)}.values())
+        members = list(
+            {segment.name: member for segment, member in zip(segments, members, strict=True)}.values()
+        )
     hooks = offload.hooks_of([*bypassed, *[m for member in members for m in (*member.bypassed, member.base)]])
     return {path: offload.Fetched(bound, hooks) if hooks else bound}
 
@@ -176,7 +182,9 @@ def _terms(adapters: list[lora.Adapter], dtype: torch.dtype) -> list[list[Term]]
 
 
 def _terms_of_slices(slices: list[list[lora.Adapter]], merged: Layer, dtype: torch.dtype) -> list[list[Term]]:
-    parts = [[each.term(dtype, rows) for each in own] for own, rows in zip(slices, merged.segments, strict=True)]
+    parts = [
+        [each.term(dtype, rows) for each in own] for own, rows in zip(slices, merged.segments, strict=True)
+    ]
     widths = tuple([segment.rows for segment in merged.segments])
     regular = not merged.interleave and min(widths) == max(widths)
     return parts if regular else as_one_part(parts, widths, merged.interleave)

@@ -103,7 +103,9 @@ def _compare(kind: Any, family_name: str, tiny: str, code: tuple) -> dict[type, 
     return causes
 
 
-def _run_stock(kind: Any, config: dict[str, Any], family: families.Family, plan: Plan) -> tuple[Any, list[_Call]]:
+def _run_stock(
+    kind: Any, config: dict[str, Any], family: families.Family, plan: Plan
+) -> tuple[Any, list[_Call]]:
     with torch.random.fork_rng(devices=[]):  # constructors draw from the global generator
         twin = kind.from_config(config).float().eval()
     generator, calls = torch.Generator().manual_seed(0), []
@@ -125,7 +127,9 @@ def _run_stock(kind: Any, config: dict[str, Any], family: families.Family, plan:
 
 def _fused(block: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     binding = binding_of(block)
-    return binding.function(bind_parts(block, binding.layout, binding.precision, []), Unfused(), *args, **kwargs)
+    return binding.function(
+        bind_parts(block, binding.layout, binding.precision, []), Unfused(), *args, **kwargs
+    )
 
 
 def _difference(call: _Call, compute: Callable[[Any, tuple, dict[str, Any]], Any]) -> str:

@@ -98,7 +98,9 @@ class _Report:
         if drifted and all(drifted):
             yield f"level: generic, since diffusers' blocks are not those of the {self.plan.family} family"
         else:
-            yield f"level: fused family {self.plan.family}" + f", with {sum(drifted)} generic blocks" * any(drifted)
+            yield f"level: fused family {self.plan.family}" + f", with {sum(drifted)} generic blocks" * any(
+                drifted
+            )
 
     def slowness(self, option: str) -> str:
         if self.device.type != "cuda":
@@ -120,7 +122,9 @@ class _Report:
             f"{count} {state}" for state, count in sorted(states.items(), reverse=True)
         )
         for label, blocks in kinds.items():
-            name = next((_activation(site) for sites in blocks for site in sites if _activation(site)), "GELU")
+            name = next(
+                (_activation(site) for sites in blocks for site in sites if _activation(site)), "GELU"
+            )
             line = f"{label} ({len(blocks)}): {sum(map(_activation_in_gemm, blocks))} fused GEMM + {name}"
             if any(
                 binding_of(block).block.label == label and _has_shared_site(block)

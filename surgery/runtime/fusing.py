@@ -41,7 +41,13 @@ def fuse_blocks(model: nn.Module, plan: Plan, family: Family, drifted: Collectio
 
 
 def _fuse(
-    block: nn.Module, name: str, family: Family, stock: type, sites: list[Site], layers: list[Layer], drifted: bool
+    block: nn.Module,
+    name: str,
+    family: Family,
+    stock: type,
+    sites: list[Site],
+    layers: list[Layer],
+    drifted: bool,
 ) -> None:
     kind, standalone = family.blocks[stock], []
     for path, function in kind.attentions.items():

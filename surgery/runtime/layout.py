@@ -78,7 +78,8 @@ def layout_of(
             site,
             block="",
             producer=local_norm(site.producer),
-            branch=site.branch and replace(site.branch, norm=site.branch.norm and local_norm(site.branch.norm)),
+            branch=site.branch
+            and replace(site.branch, norm=site.branch.norm and local_norm(site.branch.norm)),
             consumers=inside(*site.consumers),
             fused=inside(*site.fused),
             scale=local(site.scale),
@@ -88,7 +89,9 @@ def layout_of(
         if inside(*site.consumers)
     )
     merged = {
-        path: replace(layer, name=path, segments=tuple(replace(s, name=inside(s.name)[0]) for s in layer.segments))
+        path: replace(
+            layer, name=path, segments=tuple(replace(s, name=inside(s.name)[0]) for s in layer.segments)
+        )
         for layer in layers
         if layer.name != layer.segments[0].name
         for path in inside(layer.name)

@@ -177,12 +177,14 @@ class _PartOfBias(Tensor):
 
 
 class MergedSlice(_Facade):
-    """Stands where a linear stood whose rows were merged or rearranged, so that LoRAs and stock code find it."""
+    """Stands for a linear whose rows were merged or rearranged, so that LoRAs and stock code find it."""
 
     pieces: tuple[tuple[PackedLinear, int], ...]  # the layer and the segment of each run of its rows
 
     def __init__(self, pieces: Sequence[tuple[PackedLinear, int]]) -> None:
-        super().__init__(pieces[0][0].in_features, sum(layer.weights.widths[index] for layer, index in pieces))
+        super().__init__(
+            pieces[0][0].in_features, sum(layer.weights.widths[index] for layer, index in pieces)
+        )
         self.pieces = tuple(pieces)  # not children: their tensors would be listed and moved twice
 
     def forward(self, input: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from surgery.checkpoint.model.names import full_name
 from surgery.checkpoint.model.recipe import TableRule
 from surgery.checkpoint.plan import plan_choice, with_uniform
 from surgery.engine.guard import has_other_forward
+from surgery.engine.tables import folded
 from surgery.errors import CheckpointError, OptionError
 from surgery.options import Options
 from surgery.runtime import stock
@@ -147,10 +148,7 @@ class Repacking:
         return tensors | {"weight_scale_bits": formats.to_bits(scales)}
 
     def _folded(self, rule: TableRule) -> Tensor:
-        table = self.model.get_parameter(rule.source).to(torch.float32, copy=True).reshape(rule.rows, -1)
-        for row in rule.scale_rows:
-            table[row] += 1
-        return formats.to_bits(table)
+        return folded(self.model.get_parameter(rule.source), rule.rows, rule.scale_rows)
 
     def _install(self, tensors: dict[str, Tensor]) -> None:
         """What `from_pretrained` does with a re-packed checkpoint."""

@@ -14,13 +14,11 @@ from surgery.engine.weights import unloaded
 from surgery.errors import CheckpointError
 from surgery.options import Options
 from surgery.runtime import drift
-from surgery.runtime.fusing import fuse_blocks
-from surgery.runtime.adopt import Bound, BoundBlock, adopt
-from surgery.runtime.diffusers_private import KeepsMergedLayers
+from surgery.runtime.adopt import Bound, adopt
 from surgery.runtime.from_pipe import keep_dtypes
-from surgery.runtime.fused import FusedBinding
+from surgery.runtime.fusing import fuse_blocks
 from surgery.runtime.generic_attention import GenericAttention, is_attention
-from surgery.runtime.layout import find, layout_of
+from surgery.runtime.layout import find
 from surgery.runtime.linear import MergedSlice, PackedLinear
 from surgery.runtime.loaded import Loaded
 from surgery.runtime.offload import LeavesToPinnedMemory
@@ -62,7 +60,9 @@ def swap_modules(model: Any, plan: Plan, options: Options, kept_in_fp32: Sequenc
 
 
 def _place_layers(model: nn.Module, plan: Plan, kept_in_fp32: set[str]) -> None:
-    modulating = {name for site in plan.sites if site.producer.kind in CONDITIONING for name in site.consumers}
+    modulating = {
+        name for site in plan.sites if site.producer.kind in CONDITIONING for name in site.consumers
+    }
     pieces: dict[str, dict[int, tuple[PackedLinear, int]]] = defaultdict(dict)  # by linear and first row
     for layer in plan.layers:
         dtype = find(model, layer.segments[0].name).weight.dtype

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from surgery import formats
 from surgery.engine.attention import BoundAttention
-from surgery.engine.rope import AnyRope
 from surgery.engine.linear import Linear, Packed
 from surgery.engine.lora import Adapted
+from surgery.engine.rope import AnyRope
 from surgery.engine.run import Joining, Keys, Run, Unfused
 from surgery.engine.sites import BoundSite
 from surgery.errors import OptionError
@@ -148,7 +148,9 @@ class _Noting(Unfused):
         self.notes.append(_tokens(out, first, x.shape[1], joining.places))
         return out
 
-    def join(self, y: Tensor, site: BoundSite, stream: Tensor | None, rows: Modulation | None = None) -> Tensor:
+    def join(
+        self, y: Tensor, site: BoundSite, stream: Tensor | None, rows: Modulation | None = None
+    ) -> Tensor:
         self.notes.append(super().join(y, site, stream, rows))
         return self.notes[-1]
 
@@ -206,9 +208,7 @@ class _Comparing(Run):
         self._enter(attn)
         return super().queries(attn, rope, **parts)
 
-    def keys_and_values(
-        self, attn: BoundAttention, rope: AnyRope, **parts: tuple[Tensor, Tensor]
-    ) -> Keys:
+    def keys_and_values(self, attn: BoundAttention, rope: AnyRope, **parts: tuple[Tensor, Tensor]) -> Keys:
         self._enter(attn)
         return super().keys_and_values(attn, rope, **parts)
 
@@ -232,7 +232,9 @@ class _Comparing(Run):
         put_tokens(out, noted, first, joining.places)
         return out
 
-    def join(self, y: Tensor, site: BoundSite, stream: Tensor | None, rows: Modulation | None = None) -> Tensor:
+    def join(
+        self, y: Tensor, site: BoundSite, stream: Tensor | None, rows: Modulation | None = None
+    ) -> Tensor:
         return self._as_noted(super().join(y, site, stream, rows))
 
     def _as_noted(self, stream: Tensor) -> Tensor:

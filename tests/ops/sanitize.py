@@ -91,7 +91,15 @@ def gates_and_masks(device):
     for rope, turned in (("complex", 128), ("halves", 96), ("halves", 18), ("pairs", 20)):
         table = move(normal(77, turned).float(), device)
         how = QKNorm(weight[:128].float(), 1e-6, 128, table, None if rope == "complex" else table)
-        qk_norm(x, how._replace(rope=rope, turned=turned, origin=3), x.new_empty(2, 80, 384), 3, x, x.new_empty(2, 80, 384), places)
+        qk_norm(
+            x,
+            how._replace(rope=rope, turned=turned, origin=3),
+            x.new_empty(2, 80, 384),
+            3,
+            x,
+            x.new_empty(2, 80, 384),
+            places,
+        )
     operand, layer = move(make_case(("e4m3", "nvfp4"), (2, 77, 336), 384, BF16), device)
     for backend in ("fixed", "triton"):
         for store in (DENSE, store_for("e4m3")):

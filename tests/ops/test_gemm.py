@@ -262,7 +262,9 @@ class TestBackends:
             rows = Modulation(values, bits)
         check(device, x, weight, dtype, backend, epilogue=added_to(stream, rows, 2))
 
-    @pytest.mark.parametrize(("route", "format"), [(ROUTES[0], "e4m3"), (ROUTES[2], "nvfp4"), (ROUTES[4], None)])
+    @pytest.mark.parametrize(
+        ("route", "format"), [(ROUTES[0], "e4m3"), (ROUTES[2], "nvfp4"), (ROUTES[4], None)]
+    )
     def test_swiglu_beside_another_producer(self, device, dtype, backend, route, format):
         x, weight = make_case(route, (2, 77, 336), 384, dtype)
         store = poisoned(make_store(format, dense=True), (2, 77, 256), dtype)._replace(column=64)
@@ -282,7 +284,14 @@ class TestBackends:
     def test_each_token_picks_its_gate(self, device, dtype, backend, squash):
         x, weight = make_case(USUAL_ROUTE, (2, 77, 64), 256, dtype)
         gates = Modulation(torch.randn(1, 5, 3, 256), picks=torch.randint(5, (1, 77)))
-        check(device, x, weight, dtype, backend, epilogue=added_to(torch.randn(2, 77, 256).to(dtype), gates, 2, squash))
+        check(
+            device,
+            x,
+            weight,
+            dtype,
+            backend,
+            epilogue=added_to(torch.randn(2, 77, 256).to(dtype), gates, 2, squash),
+        )
 
     def test_strided_and_misaligned_input(self, device, dtype, backend):
         weight = make_weight(64, 128, dtype)
@@ -342,7 +351,9 @@ class TestKernel:
     def run(device, route, x, weight, dtype, tiling, epilogue=PLAIN, to=DENSE):
         from surgery.ops.gemm.methods import Method
 
-        out = move(to, device).allocate(move(x.data, device), (*x.data.shape[:2], epilogue.width(len(weight.codes))), dtype)
+        out = move(to, device).allocate(
+            move(x.data, device), (*x.data.shape[:2], epilogue.width(len(weight.codes))), dtype
+        )
         call = Call(move(x, device), move(weight, device), None, move(epilogue, device), out, dtype)
         Method(route, tiling, True).run(checked(call))
         expected = reference(x, weight, dtype, epilogue, to)

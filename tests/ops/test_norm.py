@@ -149,7 +149,9 @@ def test_it_ends_a_residual_branch(device, squash):
     assert_rounds_alike(norm(*moved((y, how), device), Store()).dense.cpu(), expected.to(y.dtype))
 
 
-@pytest.mark.parametrize(("sets", "indices", "dtype"), [(1, 1, torch.int64), (2, 2, torch.int32), (2, 1, torch.int64)])
+@pytest.mark.parametrize(
+    ("sets", "indices", "dtype"), [(1, 1, torch.int64), (2, 2, torch.int32), (2, 1, torch.int64)]
+)
 def test_each_token_picks_its_rows_in_the_norm_and_in_the_gate(device, sets, indices, dtype):
     x, rows = normal(2, 1201, 336), modulation(sets, 5, 336, dtype=torch.float32)
     picks = torch.randint(5, (indices, 1201), generator=torch.Generator().manual_seed(0), dtype=dtype)
@@ -159,5 +161,7 @@ def test_each_token_picks_its_rows_in_the_norm_and_in_the_gate(device, sets, ind
     how = Norm("layer_norm", 1e-6, None, None, picked, 3, 4)
     found = norm(*moved((x, how), device), Store()).dense.cpu()
     assert_rounds_alike(found, how._replace(modulation=for_each).applied_to(x))
-    found = activation(moved(x, device), Store(), moved(Epilogue(None, Residual(x, picked, 5, "tanh")), device))
+    found = activation(
+        moved(x, device), Store(), moved(Epilogue(None, Residual(x, picked, 5, "tanh")), device)
+    )
     assert_rounds_alike(found.dense.cpu(), (x + x * for_each.row(5).tanh()).to(x.dtype))

@@ -94,10 +94,18 @@ def test_short_tables_and_buffers_are_refused():
 
 @pytest.mark.parametrize("samples", [(), (2,)])
 def test_a_complex_table_turns_neighbours(device, samples):
-    x, weight, turns = normal(2, 19, 256), 1 + 0.2 * normal(128), (3j * normal(*samples, 19, 64).float()).exp()
+    x, weight, turns = (
+        normal(2, 19, 256),
+        1 + 0.2 * normal(128),
+        (3j * normal(*samples, 19, 64).float()).exp(),
+    )
     heads = torch.rms_norm(x.unflatten(-1, (2, 128)), [128], weight, 1e-6)
-    expected = torch.view_as_real(torch.view_as_complex(heads.float().unflatten(-1, (64, 2))) * turns[..., None, :])
-    how = QKNorm(weight, 1e-6, 128, torch.view_as_real(turns).reshape(-1, 19, 1, 128), rope="complex", origin=5)
+    expected = torch.view_as_real(
+        torch.view_as_complex(heads.float().unflatten(-1, (64, 2))) * turns[..., None, :]
+    )
+    how = QKNorm(
+        weight, 1e-6, 128, torch.view_as_real(turns).reshape(-1, 19, 1, 128), rope="complex", origin=5
+    )
     out = torch.zeros(2, 24, 256, dtype=x.dtype, device=device)
     qk_norm(*moved((x, how), device), out, 5)
     assert_rounds_alike(out[:, 5:].cpu(), expected.flatten(2).to(x.dtype))
@@ -114,7 +122,11 @@ def test_rope_over_the_first_columns_of_each_head(device, rope, head_dim, turned
     heads[..., first], heads[..., second] = rotated.real, rotated.imag
     table = torch.zeros(19, turned)
     table[:, first] = table[:, second] = angles[:, 0]
-    found = normed(*moved((x, QKNorm(weight, 1e-6, head_dim, table.cos(), table.sin(), rope=rope, turned=turned)), device))
+    found = normed(
+        *moved(
+            (x, QKNorm(weight, 1e-6, head_dim, table.cos(), table.sin(), rope=rope, turned=turned)), device
+        )
+    )
     assert_rounds_alike(found.cpu(), heads.flatten(2).to(x.dtype))
 
 

@@ -72,14 +72,14 @@ def test_a_changed_descriptor_takes_effect(export, load_with, role, fields, chan
     assert "diffusers' own forward" not in surgery.explain(ours)
 
 
-@pytest.mark.parametrize(
-    ("role", "fields", "name"),
-    [
-        ("ffn_hidden", dict(producer=dict(kind="swiglu")), "SwiGLU"),
-        ("ffn_hidden", dict(branch=Branch(gate=5, squash="tanh")), "squashed gate"),
-        ("ffn_in", dict(producer=dict(shift=None)), "without a shift"),
-    ],
-)
-def test_what_no_kernel_computes_yet_is_refused(load_with, role, fields, name):
-    with pytest.raises(surgery.CheckpointError, match=name):
-        load_with(role, **fields)
+@pytest.mark.parametrize("squash", ["tanh", "sigmoid"])
+def test_a_gate_is_squashed_as_its_descriptor_says(export, load_with, squash):
+    ours, stock = load_with("ffn_hidden", branch=Branch(gate=5, squash=squash)), stock_twin(export(WAN))
+
+    def before(block, args):
+        temb, fixed = args[2].clone(), block.scale_shift_table[:, 5]
+        temb[:, 5] = getattr(temb[:, 5] + fixed, squash)() - fixed
+        return *args[:2], temb, *args[3:]
+
+    stock.blocks[1].register_forward_pre_hook(before)
+    assert_same(run(ours, inputs_of(export(WAN))), run(stock, inputs_of(export(WAN))))

@@ -148,7 +148,9 @@ def variants() -> Iterator[Kernel]:
     dense = store.Form(torch.bfloat16)
     yield _kernel(Tiling(256, 2), store.Form(torch.bfloat16, False, "e4m3"), "gelu")
     yield _kernel(Tiling(208, 1), dense, residual=True, gate=modulation.Form(torch.float32))
-    yield _kernel(Tiling(192, 2), store.Form(torch.float16), None, True, modulation.Form(torch.float16), per_row=True)
+    yield _kernel(
+        Tiling(192, 2), store.Form(torch.float16), None, True, modulation.Form(torch.float16), per_row=True
+    )
     yield _kernel(Tiling(64, 2), store.Form(torch.float16, True, "nvfp4"), low_rank=True)
     yield _kernel(Tiling(256, 2), dense, low_rank=True)
     yield _kernel(Tiling(256, 2), dense, "gelu", token_scales=True, row_scales=True)
