@@ -144,6 +144,7 @@ def sample_inputs(config: Any, height: int, width: int, normal: Callable[..., Te
     if max(height, width) > config.rope_max_seq_len:
         raise OptionError(f"--tokens must be from 1 to {config.rope_max_seq_len**2} for this model.")
     frames, rows, columns = config.patch_size
+    frames *= config.get("num_frame_per_block", 1)
     inputs: dict[str, Any] = {
         "hidden_states": normal(1, config.in_channels, frames, rows * height, columns * width),
         "encoder_hidden_states": normal(1, TEXT_TOKENS if config.image_dim else 128, config.text_dim),

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from diffusers.hooks import FirstBlockCacheConfig, HookRegistry, apply_first_block_cache
+from diffusers.hooks import FirstBlockCacheConfig, apply_first_block_cache
+from diffusers.models.cache_utils import CacheMixin
 from peft import LoraConfig
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -82,16 +83,10 @@ def test_a_step_cache_skips_blocks(export, name):
     apply_first_block_cache(model, FirstBlockCacheConfig(threshold=1e9))
     binding = last._binding
     binding.function = lambda *args, run=binding.function, **kwargs: ran.append(1) or run(*args, **kwargs)
-    HookRegistry.check_if_exists_or_initialize(model)._set_context(cache_context())
     for _ in range(2):
-        assert_same(outputs(model, call), expected)
+        with CacheMixin.cache_context(model, "cond"):  # which Krea's class lacks
+            assert_same(outputs(model, call), expected)
     assert len(ran) == 1
-
-
-def cache_context():
-    from diffusers.hooks.hooks import CacheContext
-
-    return CacheContext("cond")
 
 
 @pytest.mark.parametrize(
