@@ -122,10 +122,10 @@ def why_no_kernel(
     except OptionError as error:
         return str(error)
     selftest.attention_kernel(device, dtype, kind, head_dim, lengths)
-    if sparse:
-        sparse_kernels(device, dtype, kind, head_dim, lengths, sharing)
     if sharing > 1:
         shared_heads(device, dtype, kind, head_dim, lengths, sharing)
+    if sparse:
+        sparse_kernels(device, dtype, kind, head_dim, lengths, sharing)
     return ""
 
 
