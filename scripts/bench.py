@@ -19,12 +19,15 @@ sections (all but `report` if none is named):
   optimize   `surgery.optimize` on FLUX: time, and peak memory over the BF16 model
   convert    `surgery convert`, also with --format, against cp + sync, and its peak memory (40 GB of disk)
   load       a first load, which verifies every byte; with --baseline, against that checkout's
+  families   FLUX.2, Z-Image, Qwen-Image, Krea 2 and MiniMax-H3 from BF16 weights, with peers and profiles;
+             it runs only if it is named, and MiniMax-H3 needs 125 GB on the GPU
   report     measures nothing: tables and a chart from earlier results
 
 examples:
   scripts/bench.py --json bench.json
   scripts/bench.py steps profile --blocks 6 --cases flux_512 --no-peers --work /tmp/bench
   scripts/bench.py --quick
+  scripts/bench.py families --models krea2 --blocks 4 --no-peers --top
   scripts/bench.py steps ladder lora offload --no-peers --baseline ../last-release
   scripts/bench.py report --json bench.json --chart steps.png
   scripts/bench.py report --json bench.json --publish
@@ -38,7 +41,19 @@ import tempfile
 from pathlib import Path
 
 import torch
-from benchmark import baseline, chart, models, peers, publish, report, session, sparse, steps, warming
+from benchmark import (
+    baseline,
+    chart,
+    families,
+    models,
+    peers,
+    publish,
+    report,
+    session,
+    sparse,
+    steps,
+    warming,
+)
 from benchmark.results import DeviceLost, Results
 from benchmark.settings import Settings
 
@@ -54,7 +69,14 @@ def parse() -> argparse.Namespace:
     add("--json", type=Path, default=Path("bench.json"), help="the results (default: %(default)s)")
     add("--resume", action="store_true", help="keep what --json holds, and measure only the rest")
     add("--cases", nargs="+", choices=models.CASES, metavar="CASE", help="%(choices)s")
-    add("--rows", nargs="+", choices=steps.ROWS, metavar="ROW", help="%(choices)s")
+    add("--models", nargs="+", choices=families.MODELS, metavar="MODEL", help="for `families`: %(choices)s")
+    add(
+        "--rows",
+        nargs="+",
+        choices=dict.fromkeys((*steps.ROWS, *families.ROWS)),
+        metavar="ROW",
+        help="%(choices)s",
+    )
     add("--no-peers", action="store_true", help="leave out the peers' rows")
     add("--quick", action="store_true", help="by default, only steps: flux_512, replayed and not")
     add("--baseline", type=Path, metavar="DIR", help="a checkout whose steps take turns with ours")
@@ -73,8 +95,12 @@ def parse() -> argparse.Namespace:
     args.sections = args.sections or (["steps"] if args.quick else list(SECTIONS))
     args.cases = args.cases or ([steps.QUICK_CASE] if args.quick else list(models.CASES))
     args.rows = args.rows or (steps.QUICK_ROWS if args.quick else None)
-    if unknown := set(args.sections) - {*SECTIONS, "report"}:
-        parser.error(f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}, report")
+    if unknown := set(args.sections) - {*SECTIONS, "families", "report"}:
+        parser.error(
+            f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}, families, report"
+        )
+    if args.sections != ["families"] and (own := set(args.rows or ()) - set(steps.ROWS)):
+        parser.error(f"only the section `families` has the row {min(own)}")
     if args.blocks is not None and args.blocks < 1:
         parser.error("--blocks must be at least 1")
     if args.device.type != "cuda" and not args.tiny and set(args.sections) - {"convert", "load", "report"}:
@@ -116,6 +142,8 @@ def measure(args: argparse.Namespace, results: Results) -> None:
     results.setup = session.describe(settings) | results.setup
     try:
         session.run(settings, args.sections, results, warm=not args.no_warm)
+        if "families" in args.sections:
+            families.families(settings, args.models or list(families.MODELS), results, warm=not args.no_warm)
     except DeviceLost:
         results.log("that error left the GPU unusable; going on in a new process")
         again = ["--resume", "--no-warm", "--work", str(work)] + ["--remove-work"] * temporary

@@ -17,6 +17,7 @@ from typing import Any
 
 import diffusers
 import torch
+from torch.utils._pytree import tree_leaves
 
 import surgery
 from surgery import families
@@ -122,7 +123,8 @@ def outputs(folder: Path, report: Report, scratch: Path) -> dict[str, list[bytes
         if summary.family:
             torch.manual_seed(0)
             inputs = families.family(summary.family).sample_inputs(model.config, 1, 1, torch.randn)
-            found[summary.name] = [out.numpy().tobytes() for out in model(**inputs, return_dict=False)]
+            results = tree_leaves(model(**inputs, return_dict=False))
+            found[summary.name] = [result.numpy().tobytes() for result in results]
     return found
 
 

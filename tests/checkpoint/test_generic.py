@@ -94,14 +94,12 @@ def test_inspect_says_the_level(export, editable):
 
 
 def test_a_single_file_needs_its_config(export, converted, tmp_path):
-    source = export("flux2_generic")
+    source = export("qwen_image21")
     prefixed = {f"model.diffusion_model.{key}": tensor for key, tensor in load_tensors(source).items()}
     save_file(prefixed, file := tmp_path / "single.safetensors")
     assert all("--config" in finding.remedy for finding in findings(file, "fault")) and not check(file).ok
     assert_same_tensors(load_tensors(converted(file, config=source)), load_tensors(converted(source)))
-    assert (
-        "not those of ZImageTransformer2DModel" in only(file, "fault", config=export("z_image_generic")).cause
-    )
+    assert "not those of ZImageTransformer2DModel" in only(file, "fault", config=export("z_image")).cause
 
 
 def test_an_old_class_name_becomes_the_class_that_diffusers_builds(editable, converted):

@@ -13,6 +13,11 @@ def test_no_mutation_is_misjudged(export, tmp_path):
     assert tally["refused"] and tally["passed"]
 
 
+def test_nor_in_the_families_with_split_rows_and_lists_of_outputs(export, tmp_path):
+    outcomes = dict(mutate.run([export("minimax_h3"), export("z_image")], 16, 0, tmp_path))
+    assert {change: found for change, found in outcomes.items() if found not in mutate.RIGHT} == {}
+
+
 def test_another_output_counts_as_wrong(converted, tmp_path):
     expected = mutate.outputs(other := converted("wan_small_fp8"), check(other), tmp_path)
     assert mutate.judge(converted(), expected, tmp_path) == "the output changed unnoticed"

@@ -219,5 +219,5 @@ def test_recipes_that_do_not_fit(export, tmp_path):
     )
     assert "cannot serve a changed `stacks`" in only(source, "fault", recipe=recipe).cause
     assert "does not fit" in only(source, "fault", recipe="flux").cause
-    with pytest.raises(OptionError, match="flux, wan"):
+    with pytest.raises(OptionError, match=r"Choose flux, .*wan"):
         findings(source, "fault", recipe="sdxl")

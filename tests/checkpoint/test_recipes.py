@@ -2,11 +2,13 @@
 
 import copy
 import tomllib
+from pathlib import Path
 
 import diffusers
 import pytest
 import torch
 
+from scripts import model_sizes
 from surgery import resources
 from surgery.checkpoint.descriptors import NormKind
 from surgery.checkpoint.findings import UnsoundCheckpoint
@@ -164,3 +166,8 @@ def test_stacks_that_are_like_each_other_are_refused(tmp_path):
     (file := tmp_path / "own.toml").write_text('family = "krea2"\nstacks = { a.like = "b", b.like = "a" }')
     with pytest.raises(UnsoundCheckpoint, match="not valid"):
         load_recipe(file)
+
+
+def test_the_table_of_models_is_current_and_has_every_recipe():
+    assert model_sizes.table() in (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    assert {recipe.model_class for recipe in RECIPES} <= {name for name, _ in model_sizes.MODELS.values()}

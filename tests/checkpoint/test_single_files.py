@@ -304,7 +304,7 @@ def test_sglangs_swap_flag_is_not_believed(export, converted, tmp_path):
 
 def test_another_kind_of_model_is_refused(tmp_path):
     path = save(tmp_path, {"model.layers.0.weight": torch.ones(4)})
-    assert "not those of a flux or wan transformer" in only(path, "fault").cause
+    assert "not those of a known family: flux, " in only(path, "fault").cause
 
 
 @pytest.mark.parametrize("family", ["wan", "flux"])

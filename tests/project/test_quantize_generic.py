@@ -1,4 +1,4 @@
-"""`quantize` on classes that have no recipe."""
+"""`quantize` on classes other than Wan and FLUX.1, with a recipe or without."""
 
 import diffusers
 import pytest
@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 
 import surgery
 from surgery.checkpoint.check import check
+from surgery.checkpoint.model.names import block_of
 from surgery.cli import main
 from surgery.errors import OptionError, SurgeryError
 from surgery.quantize.layers import choose_layers
-from tests.support import generic, pipelines
+from tests.support import families, generic, pipelines
 from tests.support.pipelines import ForwardPipeline, generic_model
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -66,6 +67,33 @@ def test_the_blocks_of_any_class_are_quantized(name, tmp_path):
         assert tensors[f"{attention}.to_{part}.weight_scale_2"].item() * 2688 == pytest.approx(largest)
     ours = generic.outputs(generic.stock_twin(export / "transformer"), generic.inputs(name))
     assert (ours - stock).norm() < 0.2 * stock.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("flux2_dev", "nvfp4"),
+        ("z_image", "nvfp4"),
+        ("qwen_image_edit", "nvfp4"),
+        ("krea2", "nvfp4"),
+        ("minimax_h3", "fp8"),
+        ("wan_vace", "fp8"),
+        ("wan_animate", "fp8"),
+        ("skyreels_v2", "nvfp4"),
+        ("chronoedit", "fp8"),
+    ],
+)
+def test_a_fused_family_is_calibrated_into_fused_sites(name, format, tmp_path):
+    model, call = generic_model(name), {"transformer": families.inputs(name, dtype=torch.bfloat16)}
+    stock = generic.outputs(model, call["transformer"])
+    report, export = quantize(ForwardPipeline(model), tmp_path, call, format=format, algorithm="max")
+    plan = report.transformers[0].plan
+    unfused = {site.role for site in plan.sites if site.fused != site.consumers}
+    assert plan.sites and unfused == ({"modulation", "ff_hidden"} if name == "z_image" else set())
+    assert all(block_of(layer.name, plan.blocks) and layer.calibrated for layer in plan.layers)
+    assert any(len({part.name for part in layer.segments}) >= 3 for layer in plan.layers)
+    ours = generic.outputs(generic.stock_twin(export / "transformer"), families.inputs(name))
+    assert (ours - stock).norm() < 0.25 * stock.norm()
 
 
 def test_only_linears_that_share_an_input_share_scales(tmp_path):

@@ -87,6 +87,22 @@ def test_it_serves_any_class(name, tmp_path):
     assert torch.equal(output(model, name), output(reference, name))
 
 
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("flux2_dev", "nvfp4"), ("krea2", "nvfp4"), ("minimax_h3", "fp8"), ("wan_vace", "fp8")],
+)
+def test_split_unequal_and_interleaved_rows_are_packed_as_convert_packs_them(name, format, tmp_path):
+    model = fresh(name)
+    folder = converted(model, tmp_path, format=format)
+    surgery.optimize(model, format).save_pretrained(tmp_path / "saved")
+    assert_same_checkpoint(tmp_path / "saved", folder)
+
+
+def test_a_config_that_its_recipe_does_not_describe_gets_a_warning():
+    with pytest.warns(UserWarning, match="does not describe .* generic level"):
+        assert "level: generic" in surgery.explain(surgery.optimize(fresh("flux2_generic")))
+
+
 def test_a_pipeline_with_two_experts_is_saved_and_loaded(device, tmp_path):
     experts = [fresh("wan", device, seed) for seed in (0, 1)]
     pipe = pipeline(experts[0], transformer_2=experts[1], boundary_ratio=0.9)

@@ -56,7 +56,8 @@ def _best_naming(tensors: dict[str, Stored], model: Architecture) -> tuple[int, 
     """The naming under which the file has the most of the model's tensors, and how many."""
     names, kinds = model.shapes(), (False, True) if model.recipe else (False,)
     namings = [Naming(prefix, original) for prefix in PREFIXES for original in kinds]
-    counts = [sum(naming.find(model, name, tensors) is not None for name in names) for naming in namings]
+    found = ([naming.find(model, name, tensors) for name in names] for naming in namings)
+    counts = [len({tensor.name for tensor in each if tensor}) for each in found]
     return max(counts), namings[counts.index(max(counts))]
 
 
@@ -77,7 +78,8 @@ def recognize(tensors: dict[str, Stored], recipe: Recipe | None, file: Path) -> 
     families = [recipe] if recipe else list(built_in().values())
     candidates = [candidate for family in families for candidate in (family, *family.variants.values())]
     found = [(*_best_naming(tensors, fullest(candidate)), candidate) for candidate in candidates]
-    count, naming, best = max(found, key=lambda entry: entry[0])
+    # A variant has all its family's tensors, so it needs more than a few of its own.
+    count, naming, best = max(found, key=lambda entry: entry[0] - OWN_NAMES * (entry[2] not in families))
     if count <= SHARED_NAMES:
         cause = f"The tensor names are not those of a known family: {', '.join(r.family for r in families)}."
         raise fault(file, next(iter(tensors), None), cause, f"Any other needs its config. {GIVE_CONFIG}")
