@@ -19,6 +19,9 @@ sections (all but `report` if none is named):
   optimize   `surgery.optimize` on FLUX: time, and peak memory over the BF16 model
   convert    `surgery convert`, also with --format, against cp + sync, and its peak memory (40 GB of disk)
   load       a first load, which verifies every byte; with --baseline, against that checkout's
+  requests   four-step requests from prompt to pixels, by stage, beside the stock BF16 pipeline
+  startup    FLUX in new processes: load and first step, with an empty cache and after `surgery warm`
+  soak       500 requests from four threads on a small model, also on a CPU: their results, and memory
   report     measures nothing: tables and a chart from earlier results
 
 examples:
@@ -45,6 +48,8 @@ from benchmark.settings import Settings
 ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "sparse_stages", "optimize", "convert", "load")
 SECTIONS += ("sparse_h3",)
+SECTIONS += ("soak",)
+SLOW_WHEN_TINY = ("startup", "soak")  # so --tiny runs them only if they are named
 
 
 def parse() -> argparse.Namespace:
@@ -70,15 +75,20 @@ def parse() -> argparse.Namespace:
     add("--warm", nargs=2, help=argparse.SUPPRESS)
     add("--remove-work", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    args.sections = args.sections or (["steps"] if args.quick else list(SECTIONS))
+    usual = [name for name in SECTIONS if not (args.tiny and name in SLOW_WHEN_TINY)]
+    args.sections = args.sections or (["steps"] if args.quick else usual)
     args.cases = args.cases or ([steps.QUICK_CASE] if args.quick else list(models.CASES))
     args.rows = args.rows or (steps.QUICK_ROWS if args.quick else None)
     if unknown := set(args.sections) - {*SECTIONS, "report"}:
         parser.error(f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}, report")
     if args.blocks is not None and args.blocks < 1:
         parser.error("--blocks must be at least 1")
-    if args.device.type != "cuda" and not args.tiny and set(args.sections) - {"convert", "load", "report"}:
-        parser.error("without a GPU only `convert`, `load` and `report` run at full size; try --tiny")
+    if (
+        args.device.type != "cuda"
+        and not args.tiny
+        and set(args.sections) - {"convert", "load", "soak", "report"}
+    ):
+        parser.error("without a GPU only `convert`, `load`, `soak` and `report` run at full size; try --tiny")
     if (args.resume or args.sections == ["report"]) and not args.json.is_file():
         parser.error(f"{args.json} does not exist; name the results with --json")
     if args.baseline and not (args.baseline / "surgery" / "__init__.py").is_file():
@@ -92,6 +102,8 @@ def parse() -> argparse.Namespace:
 def measure(args: argparse.Namespace, results: Results) -> None:
     # Inductor would otherwise move Triton's cache in mid-run, away from what was compiled ahead.
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
+    # Nothing may compile in the background of a timing. The sections that want it lift this.
+    os.environ["SURGERY_COMPILE_THREADS"] = "0"
     if args.device.index is not None:
         torch.cuda.set_device(args.device)
     work = Path(args.work or tempfile.mkdtemp(prefix="surgery-bench-")).resolve()

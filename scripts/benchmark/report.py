@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from .request_targets import request_targets
 from .results import Results
 from .targets import beside_baseline, ratio, step_ms, targets
 
@@ -48,6 +49,15 @@ LISTS = {
     "optimize": ("Quantizing in memory", "seconds extra_gb extra_reserved_gb freed_gb weight_error"),
     "convert": ("Conversion", "gb seconds copy_seconds ratio peak_gb load_peak_gb"),
     "load": ("The first load", "seconds baseline_seconds ratio"),
+}
+LISTS["requests"] = ("Whole requests of four steps: seconds", "text steps decoder rest seconds speedup")
+# Those that a run with --tiny leaves out.
+NAMED_LISTS = {
+    "startup": ("Start-up", "load_seconds seconds new_size_seconds process_seconds cores"),
+    "soak": (
+        "Soak",
+        "requests wrong python_objects_growth host_mb_growth device_mb_growth reserved_mb_growth",
+    ),
 }
 
 
@@ -129,11 +139,11 @@ def _profiles(results: Results, kernels: bool) -> Iterator[str]:
 def markdown(results: Results, *, kernels: bool = False) -> str:
     """The most important tables come last, where a terminal leaves them in view."""
     parts = list(_profiles(results, kernels))
-    for section, (title, fields) in LISTS.items():
+    for section, (title, fields) in (LISTS | NAMED_LISTS).items():
         body = ([*key, *map(r.get, fields.split())] for key, r in results.section(section).items())
         parts += _table(title, ["", "", *fields.split()], body)
     parts += [*_ladder(results), *_baseline(results), *_steps(results)]
-    judged = [target for target in targets(results) if target.value is not None]
+    judged = [target for target in (*targets(results), *request_targets(results)) if target.value is not None]
     rows = ([t.name, t.value, f"{t.comparison} {t.bound}", t.verdict] for t in judged)
     cut = " (set for full-size models, which these are not)" * (not results.setup.get("full_size"))
     parts += _table(f"Targets on an H200{cut}", ["", "measured", "target", ""], rows)

@@ -14,7 +14,9 @@ from . import (
     conversion,
     first_load,
     models,
+    requests,
     sparse,
+    startup,
     steps,
     uncalibrated,
     warming,
@@ -27,6 +29,7 @@ from .settings import Settings
 
 TIMED = {"steps": steps.steps, "agreement": steps.agreement, "lora": workflows.lora, "ladder": steps.ladder}
 TIMED |= {"sparse": sparse.steps, "sparse_720p": sparse.steps_at_720p}
+TIMED |= {"requests": requests.requests, "startup": startup.startup}
 # Launches are slower once the profiler has attached, so these wait until every family has been timed.
 PROFILED = {"ladder": steps.launches, "profile": breakdown.profile}
 FAMILY_SECTIONS = tuple(dict.fromkeys([*TIMED, *PROFILED, "offload"]))
@@ -75,6 +78,10 @@ def run(settings: Settings, sections: list[str], results: Results, *, warm: bool
         conversion.conversion(settings, results)
     if "load" in sections:
         first_load.first_load(settings, results)
+    if "soak" in sections:
+        from . import soak  # it reaches into the package, which differs in a baseline
+
+        soak.soak(settings, results)
 
 
 def _prepare(families: list[Family], background: warming.Warming) -> list[Family]:

@@ -34,7 +34,11 @@ class Job(NamedTuple):
 def plan(settings: Settings, sections: list[str], results: Results) -> list[Job]:
     """What to compile ahead. A cut-down run has too little of ours for another process to pay."""
     ours, jobs = trees.imported(), []
-    if settings.blocks is None:
+    if settings.blocks is None and set(sections) - {
+        "requests",
+        "startup",
+        "soak",
+    }:  # those compile for themselves
         for tree in filter(None, (ours, trees.baseline(settings))):
             jobs += [Job(tree, case, "auto") for case in settings.cases]
     if "steps" in sections:

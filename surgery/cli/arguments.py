@@ -39,6 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, declare in (
         ("generate", "draw a picture or a video from a prompt", _generate),
+        ("warm", "compile and tune a checkpoint's kernels ahead of time, into the cache", _warm),
         ("check", "report every fault in a source or re-packed checkpoint", _check),
         ("convert", "check a checkpoint and re-pack it for the kernels", _convert),
         ("inspect", "show the level of support, what is fused and why, and the sizes", _check),
@@ -119,15 +120,28 @@ def _modes(add: Callable[..., object]) -> None:
         add(f"--{name}", choices=CHOICES[name], default=getattr(Options, name))
 
 
-def _call(parser: argparse.ArgumentParser, title: str) -> None:
+def _sparsity(add: Callable[..., object]) -> None:
+    add("--sparse-method", choices=CHOICES["sparse_method"], help=f"default: {Options.sparse_method}")
+    first = f"how many first steps stay dense: a count, or a share (default: {Options.dense_steps})"
+    add("--dense-steps", type=values.count_or_share, metavar="N", help=first)
+    add(
+        "--attention-min-tokens",
+        type=values.whole,
+        metavar="N",
+        help="shorter attention stays 16-bit and dense",
+    )
+
+
+def _call(parser: argparse.ArgumentParser, title: str, draws: bool = True) -> None:
     add = parser.add_argument_group(f"{title} (default: the pipeline's own settings)").add_argument
-    for name in ("steps", "height", "width", "frames"):
+    for name in ("steps", "height", "width", "frames") if draws else ("frames",):
         add(f"--{name}", type=values.positive, metavar="N")
     add("--guidance", type=values.number, metavar="SCALE")
     add("--negative-prompt", type=values.prompt, metavar="TEXT")
     add("--image", type=user_path, metavar="FILE", help="the first frame, or the picture to edit")
     add("--control-image", type=user_path, metavar="FILE", help="the condition, for a ControlNet pipeline")
-    add("--seed", type=values.seed, default=0, metavar="N", help="default: 0")
+    if draws:
+        add("--seed", type=values.seed, default=0, metavar="N", help="default: 0")
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
@@ -149,6 +163,7 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--device", help="default: the GPU if there is one")
     _modes(add)
+    parser.set_defaults(attention=None)  # it depends on what is compared
     add("--tokens", type=values.positive, metavar="N", help="tokens of the random input (default: 256)")
     add(
         "--inputs",
@@ -159,6 +174,16 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add("--reference", metavar="BF16_MODEL", help="rank the layers by the error that they add to this model")
     add("--plot", type=user_path, metavar="FILE.png", help="draw that ranking")
     add("--top", type=values.positive, default=20, metavar="N", help="rows of the ranking (default: 20)")
+
+    add = parser.add_argument_group("comparing sparse attention with dense, on a prompt").add_argument
+    add("--prompt", type=values.prompt, metavar="TEXT")
+    shares: dict[str, Any] = dict(type=values.number, nargs="+", action="extend", dest="densities")
+    add("--attention-density", "--density", **shares, metavar="SHARE", help="the densities to compare")
+    _sparsity(add)
+    add("--out", type=user_path, metavar="FILE", help="a picture or a video of the results")
+    add("--base", metavar="PIPELINE", help="a folder or Hub id that gives a single transformer the rest")
+    add("--format", choices=FORMATS, help="for an unquantized source")
+    _call(parser, "the request")
 
 
 def _doctor(parser: argparse.ArgumentParser) -> None:
@@ -197,7 +222,20 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--fps", type=values.positive, metavar="N", help="of the file (default: the pipeline's rate, or 16)")
     _source(parser)
     _call(parser, "generation")
+    _pipeline(parser)
 
+
+def _warm(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CKPT", help=SOURCE)
+    sizes: dict[str, Any] = dict(type=values.size, nargs="+", action="extend", default=[], dest="sizes")
+    add("--size", **sizes, metavar="WxH[xFRAMES]", help="the sizes to tune for (default: the pipeline's own)")
+    _source(parser)
+    _call(parser, "the requests to come", draws=False)
+    _pipeline(parser)
+
+
+def _pipeline(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("LoRA (repeatable; on the Hub, owner/name/file.safetensors)").add_argument
     lora: dict[str, Any] = dict(type=values.lora, action="append", default=[], metavar="FILE[:STRENGTH]")
     add("--lora", **lora, help="for the transformer; of two experts, the high-noise one")
@@ -207,6 +245,12 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--device", help="default: the GPU if there is one; under torchrun, this rank's")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     _modes(add)
+    share = (
+        "compute only this share of self-attention exactly; needs 8-bit --attention, and changes the result"
+    )
+    add("--attention-density", type=values.number, metavar="SHARE", help=share)
+    _sparsity(add)
+    add("--decoder", choices=("fused", "stock"), help="how the VAE decodes on a GPU (default: the loader's)")
     add("--offload", choices=("model", "group", "sequential"), help="from the fastest to the smallest")
     add("--cuda-graph", action="store_true", help="capture the step as a CUDA graph")
     _hub(parser)

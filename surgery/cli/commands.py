@@ -20,6 +20,18 @@ def generate(out: Path, **options: Any) -> int:
     return 0
 
 
+def warm(**options: Any) -> int:
+    from surgery import resources
+    from surgery.checkpoint.findings import printable
+    from surgery.generate.warm import warm
+
+    if warm(**options).type == "cuda":
+        _announce(f"Filled {printable(resources.cache_folder(''), 4000)}")
+    else:
+        _announce("The checkpoint loads and runs. The CPU has no kernels to compile or tune.")
+    return 0
+
+
 def check(as_json: bool, **options: Any) -> int:
     from surgery.checkpoint.check import check
     from surgery.cli import text
@@ -49,9 +61,11 @@ def convert(as_json: bool, **options: Any) -> int:
 
 
 def verify(**options: Any) -> int:
+    from surgery.calls import PARAMETERS
     from surgery.verify.command import run
 
-    return run(**options)
+    request = {name: options.pop(name) for name in PARAMETERS}
+    return run(request=request, **options)
 
 
 def doctor(arch: list[str]) -> int:

@@ -11,6 +11,27 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise ArgumentTypeError(f"expected a whole number from 0 up, found {text!r}")
+    return int(text)
+
+
+def count_or_share(text: str) -> int | float:
+    return int(text) if text.isascii() and text.isdigit() else number(text)
+
+
+def size(text: str) -> tuple[int, int, int | None]:
+    """Width, height and frames."""
+    if not (
+        found := re.fullmatch(r"([1-9][0-9]{0,4})x([1-9][0-9]{0,4})(?:x([1-9][0-9]{0,4}))?", text.lower())
+    ):
+        raise ArgumentTypeError(
+            f"expected WIDTHxHEIGHT or WIDTHxHEIGHTxFRAMES, such as 832x480x81, found {text!r}"
+        )
+    return int(found[1]), int(found[2]), int(found[3]) if found[3] else None
+
+
 def gigabytes(text: str) -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or math.isinf(float(text)):
         raise ArgumentTypeError(f"expected a number of gigabytes, found {text!r}")

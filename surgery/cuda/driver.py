@@ -67,8 +67,12 @@ def is_current(device: int) -> bool:
 
 @contextlib.contextmanager
 def made_current(device: int) -> Iterator[None]:
-    checked(api().cuCtxPushCurrent(_context(device)[0]), f"entering device {device}")
+    pushed = None
     try:
+        if not is_current(device):
+            pushed = api().cuCtxPushCurrent(_context(device)[0])
+            checked(pushed, f"entering device {device}")
         yield
     finally:
-        api().cuCtxPopCurrent()
+        if pushed is not None and not pushed[0]:
+            api().cuCtxPopCurrent()

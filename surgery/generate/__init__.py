@@ -1,1 +1,1 @@
-"""`surgery generate`: from a checkpoint and a prompt to a picture or a video, with any stock pipeline."""
+"""`surgery generate` and `surgery warm`: from a checkpoint to pixels, with any stock pipeline."""

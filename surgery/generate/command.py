@@ -1,7 +1,8 @@
 """Checks all that can be checked without weights, then loads, draws and writes."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,53 +15,73 @@ from surgery.generate import output, ranks
 from surgery.generate.loras import Lora, find_loras, load_loras
 from surgery.generate.memory import advice_on_memory, check_offload, enable_offload, is_out_of_memory
 from surgery.generate.pipelines import Outline, read_outline
-from surgery.options import HUB_OPTIONS
+from surgery.options import HUB_OPTIONS, NAMES, Options
 from surgery.runtime.loading import load_pipeline
 
 # The Hub's options that hold for every repository. The others say where the checkpoint is in its own.
 HUB_ACCESS = ("token", "cache_dir", "local_files_only")
 
 
-def generate(
-    checkpoint: str,
-    prompt: str,
-    out: Path,
-    *,
-    seed: int,
-    fps: int | None,
-    lora: Sequence[tuple[str, float]],
-    lora_2: Sequence[tuple[str, float]],
-    device: str | None,
-    dtype: str,
-    offload: str | None,
-    cuda_graph: bool,
-    **options: Any,
-) -> bool:
-    """Returns whether this rank wrote `out`. `options` are the call's settings, and `load_pipeline`'s."""
-    settings = {name: options.pop(name) for name in PARAMETERS}
-    loading = {name: value for name, value in options.items() if value is not None}
-    access = _only(loading, HUB_ACCESS)
+class Setup:
+    """How a command was told to load its pipeline. `options` are `load_pipeline`'s, or None if not given."""
 
+    outline: Outline
+
+    def __init__(
+        self,
+        checkpoint: str,
+        *,
+        lora: Sequence[tuple[str, float]],
+        lora_2: Sequence[tuple[str, float]],
+        device: str | None,
+        dtype: str,
+        offload: str | None,
+        cuda_graph: bool = False,
+        **options: Any,
+    ) -> None:
+        self.checkpoint, self.device = checkpoint, choose_device(device)
+        check_offload(offload, self.device, cuda_graph)
+        self.offload, self.cuda_graph = offload, cuda_graph
+        self.wanted_loras = dict(zip(TRANSFORMERS, (lora, lora_2), strict=True))
+        self.loading = {name: value for name, value in options.items() if value is not None}
+        self.loading |= dict(
+            device="cpu" if offload else self.device, dtype=getattr(torch, dtype), cuda_graph=cuda_graph
+        )
+        Options.at_load(**_only(self.loading, NAMES))
+
+    def read_outline(self, from_image: bool) -> Outline:
+        fetching = _only(self.loading, HUB_ACCESS if "base" in self.loading else HUB_OPTIONS)
+        self.outline = read_outline(self.loading.get("base", self.checkpoint), from_image, **fetching)
+        return self.outline
+
+    @contextmanager
+    def pipeline(self) -> Iterator[tuple[Any, int]]:
+        """The pipeline, ready to draw, and this process's rank."""
+        loras = find_loras(self.wanted_loras, **_only(self.loading, HUB_ACCESS))
+        _check_takes(self.outline, loras)
+        place = self.device
+        with ranks.process_group(place) as rank, advice_on_memory(place, self.offload, self.cuda_graph):
+            pipe = self.outline.adopt(_load(self.checkpoint, self.loading))
+            load_loras(pipe, loras)
+            ranks.share_steps(pipe, place)
+            if self.offload:
+                enable_offload(pipe, self.offload, place)
+            yield pipe, rank
+
+    def draw(self, pipe: Any, prompt: str, seed: int, arguments: dict[str, Any]) -> Any:
+        return _draw(pipe, self.outline, prompt, seed, arguments)
+
+
+def generate(checkpoint: str, prompt: str, out: Path, *, seed: int, fps: int | None, **options: Any) -> bool:
+    """Returns whether this rank wrote `out`. `options` are the call's settings, and those of `Setup`."""
+    settings = {name: options.pop(name) for name in PARAMETERS}
     output.check_destination(out)
-    place = choose_device(device)
-    check_offload(offload, place, cuda_graph)
-    fetching = access if "base" in loading else _only(loading, HUB_OPTIONS)
-    outline = read_outline(loading.get("base", checkpoint), settings["image"] is not None, **fetching)
+    setup = Setup(checkpoint, **options)
+    outline = setup.read_outline(settings["image"] is not None)
     arguments = call_arguments(outline.kind, **settings)
     _check_medium(outline, out, settings["frames"], fps)
-    loras = find_loras(dict(zip(TRANSFORMERS, (lora, lora_2), strict=True)), **access)
-    _check_takes(outline, loras)
-
-    with ranks.process_group(place) as rank, advice_on_memory(place, offload, cuda_graph):
-        loading |= dict(
-            device="cpu" if offload else place, dtype=getattr(torch, dtype), cuda_graph=cuda_graph
-        )
-        pipe = outline.adopt(_load(checkpoint, loading))
-        load_loras(pipe, loras)
-        ranks.share_steps(pipe, place)
-        if offload:
-            enable_offload(pipe, offload, place)
-        result = _draw(pipe, outline, prompt, seed, arguments)
+    with setup.pipeline() as (pipe, rank):
+        result = setup.draw(pipe, prompt, seed, arguments)
     if rank > 0:
         return False
     output.write(output.frames_of(result), out, fps or outline.fps)

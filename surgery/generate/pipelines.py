@@ -11,13 +11,25 @@ from surgery.checkpoint.files import hub
 from surgery.checkpoint.files.components import TRANSFORMERS
 from surgery.checkpoint.files.documents import read_json
 from surgery.checkpoint.files.folders import INDEX
-from surgery.errors import CheckpointError, OptionError
+from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.options import keywords
 
 DEFAULT_FPS = 16
 VIDEO_PARAMETERS = {"num_frames", "frames", "video_length"}
 # diffusers' names for a pipeline that starts the same models from an image.
 FROM_IMAGE = ("Img2ImgPipeline", "ImageToVideoPipeline")
+
+
+class NeedsEmbeddings(SurgeryError):
+    """The source has no way from a prompt to pixels."""
+
+
+class _NoPipeline(NeedsEmbeddings, CheckpointError):
+    pass
+
+
+class _LacksParts(NeedsEmbeddings, OptionError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,7 @@ class Outline:
 def read_outline(source: str, from_image: bool, **download: Any) -> Outline:
     found = hub.resolve(source, transformers_only=True, without=(*TRANSFORMERS, "controlnet"), **download)
     if not (found.path / INDEX).is_file():
-        raise CheckpointError(
+        raise _NoPipeline(
             f"{source!r} is not a pipeline: it has no {INDEX}. "
             "A single transformer needs --base, which names a pipeline to give it the rest."
         )
@@ -77,7 +89,7 @@ def read_outline(source: str, from_image: bool, **download: Any) -> Outline:
     for role, label in (("text_encoder", "text encoder"), ("vae", "VAE")):
         places = [component for component in index if component.startswith(role)]
         if places and not any(map(outline.has, places)):
-            raise OptionError(f"{source!r} has no {label}, so it cannot draw a prompt.")
+            raise _LacksParts(f"{source!r} has no {label}, so it cannot draw a prompt.")
     return outline
 
 

@@ -36,16 +36,18 @@ def _rehearse(model: Any, gpu: int) -> None:
         _place(twin, options, gpu)
         _rehearse_layers(twin, options, gpu)
         return
-    for index, (variant, side) in enumerate(itertools.product(_variants(options), _SIDES)):
+    for side, variant in itertools.product(_SIDES, _variants(options)):
         _place(twin, variant, gpu)
-        rehearsal.run(gpu, _step, twin, families.family(name), side, spare=index > 0)
+        rehearsal.run(gpu, _step, twin, families.family(name), side, spare=side != _SIDES[0])
 
 
 def _variants(options: Options) -> list[Options]:
-    """With 8-bit attention, the kernels also depend on which side of its threshold a length falls."""
+    """8-bit attention gives way to other kernels for short inputs, and sparse attention in some steps."""
     if options.attention == "bf16":
         return [options]
-    return [options, *(options.changed(attention_min_tokens=tokens) for tokens in (0, 2**62))]
+    dense = options.changed(attention_density=None)
+    long = [each.changed(attention_min_tokens=0) for each in (dense, options)]
+    return list(dict.fromkeys([*long, dense.changed(attention="bf16"), options]))
 
 
 @torch.no_grad()

@@ -16,15 +16,24 @@ from surgery.errors import KernelError
 from surgery.ops import registry, selftest
 from surgery.runtime import ahead
 
-_REAL = SimpleNamespace(cubin=nvrtc.Kernel.cubin, capability=driver.capability, verify=selftest.verify)
+_REAL = SimpleNamespace(
+    cubin=nvrtc.Kernel.cubin,
+    capability=driver.capability,
+    verify=selftest.verify,
+    linear=torch.nn.functional.linear,
+)
 _indices = itertools.count(16)  # the package caches by device, so each test gets one that has never been seen
+
+
+def _linear_without_values(x, weight, bias=None):
+    return x.new_empty(*x.shape[:-1], len(weight))
 
 
 class Pretended:
     def __init__(self):
         self.device = torch.device("cuda", next(_indices))
         self.ahead, self.on_demand = [], []  # the kernels that were compiled, by which thread did it
-        self.timings, self.broken = 0, "no kernel's name"
+        self.timings, self.verified, self.broken = 0, [], "nothing"
 
     def compile(self, name):
         if self.broken in name:
@@ -44,6 +53,9 @@ class Pretended:
         is_cuda = property(lambda x: holds and not x.is_meta)
         with (
             mock.patch.object(torch.Tensor, "is_cuda", is_cuda),
+            mock.patch.object(
+                torch.nn.functional, "linear", _linear_without_values if holds else _REAL.linear
+            ),
             mock.patch.object(torch.Tensor, "get_device", lambda x: self.device.index if x.is_cuda else -1),
         ):
             yield
@@ -83,6 +95,7 @@ def pretended(request, stand_in, monkeypatch, tmp_path):
         """As the real one, but for the comparison."""
         if rehearsal.current.testing:
             return _REAL.verify(check, device)
+        gpu.verified.append(check.name)
         with gpu.holding_tensors():
             return (check.kernel or check.reference)(*check.arguments)
 
@@ -114,7 +127,7 @@ def pretended(request, stand_in, monkeypatch, tmp_path):
         select.agreement: dict(require=lambda *arguments: None),
         tuning: dict(measure=measure, _choices={}),
         cublas: dict(run=lambda product, out: None),
-        selftest: dict(verify=verify, _plainly=plainly),
+        selftest: dict(verify=verify, _plainly=plainly, TOKENS=16, WIDTH=384, COLUMNS=384, KEYS=200),
         rehearsal: dict(device_of=lambda x, real=rehearsal.device_of: gpu.device if x.is_cuda else real(x)),
         replay: dict(pays=lambda x: False),
     }.items():
