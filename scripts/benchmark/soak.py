@@ -63,8 +63,8 @@ def soak(settings: Settings, results: Results) -> None:
 
 
 def run(device: torch.device, work: Path, rounds: int = ROUNDS, each: int = EACH) -> Record:
-    architecture = models.tiny("flux", blocks=2)
-    stock = models.build(architecture)
+    narrow = {} if device.type == "cuda" else {"attention_head_dim": 32, "axes_dims_rope": (8, 12, 12)}
+    stock = models.build(models.tiny("flux", blocks=2, **narrow))
     with (
         TemporaryDirectory(dir=work) as folder,
         mock.patch.dict(os.environ, {background.VARIABLE: ""}),
