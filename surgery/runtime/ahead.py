@@ -76,8 +76,9 @@ def _cut_down(model: Any) -> Any:
     plan = loaded(model).plan
     copies: dict[int, Any] = {id(plan): plan}
     kinds = defaultdict(list)
-    for block in map(model.get_submodule, plan.blocks):
-        kinds[type(block), *((name, x.shape, x.dtype) for name, x in block.named_parameters())].append(block)
+    for path in plan.blocks:
+        stack, block = path.rpartition(".")[0], model.get_submodule(path)
+        kinds[stack, *((name, x.shape, x.dtype) for name, x in block.named_parameters())].append(block)
     for alike in kinds.values():  # options tend to single out the blocks at the ends
         copies |= {id(block): None for index, block in enumerate(alike) if index not in (0, len(alike) // 2)}
     twin = copy.deepcopy(model, copies)
