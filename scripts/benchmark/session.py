@@ -12,9 +12,12 @@ from . import (
     baseline,
     breakdown,
     conversion,
+    decoders,
     first_load,
     models,
+    requests,
     sparse,
+    startup,
     steps,
     uncalibrated,
     warming,
@@ -27,6 +30,7 @@ from .settings import Settings
 
 TIMED = {"steps": steps.steps, "agreement": steps.agreement, "lora": workflows.lora, "ladder": steps.ladder}
 TIMED |= {"sparse": sparse.steps, "sparse_720p": sparse.steps_at_720p}
+TIMED |= {"requests": requests.requests, "startup": startup.startup}
 # Launches are slower once the profiler has attached, so these wait until every family has been timed.
 PROFILED = {"ladder": steps.launches, "profile": breakdown.profile}
 FAMILY_SECTIONS = tuple(dict.fromkeys([*TIMED, *PROFILED, "offload"]))
@@ -48,6 +52,8 @@ def describe(settings: Settings) -> Record:
 
 
 def run(settings: Settings, sections: list[str], results: Results, *, warm: bool) -> None:
+    if "decoders" in sections:
+        decoders.decoders(settings, results)
     if set(sections) & set(FAMILY_SECTIONS):
         with baseline.started(settings) as worker:
             names = dict.fromkeys(models.CASES[case].family for case in settings.cases)
@@ -75,6 +81,12 @@ def run(settings: Settings, sections: list[str], results: Results, *, warm: bool
         conversion.conversion(settings, results)
     if "load" in sections:
         first_load.first_load(settings, results)
+    if "soak" in sections:
+        from . import soak  # it reaches into the package, which differs in a baseline
+
+        soak.soak(settings, results)
+    if "decoders" in sections:
+        decoders.profiles(settings, results)
 
 
 def _prepare(families: list[Family], background: warming.Warming) -> list[Family]:

@@ -1,8 +1,11 @@
 """The fused families among the rest of diffusers: LoRA, offloading, step caches, hooks and compiling."""
 
+import dataclasses
+
 import pytest
 import torch
 from diffusers.hooks import FirstBlockCacheConfig, apply_first_block_cache
+from diffusers.hooks._helpers import TransformerBlockRegistry
 from diffusers.models.cache_utils import CacheMixin
 from peft import LoraConfig
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -62,7 +65,7 @@ def test_loras_on_the_gpu(export, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), zip(MAIN, ["sequential", "leaf", "block", "leaf", "sequential"], strict=True)
+    ("name", "kind"), list(zip(MAIN, ["sequential", "leaf", "block", "leaf", "sequential"], strict=True))
 )
 def test_offloading(export, name, kind, tmp_path):
     model = load(export(name), attention="int8")
@@ -77,15 +80,18 @@ def test_offloading(export, name, kind, tmp_path):
 @pytest.mark.parametrize(
     "name", ["flux2_dev", "qwen_image", "krea2", "minimax_h3", "skyreels_v2", "wan_vace"]
 )
-def test_a_step_cache_skips_blocks(export, name):
-    model, call = load(export(name)), inputs(name)
-    expected, last, ran = outputs(model, call), model.get_submodule(loaded(model).plan.blocks[1]), []
-    apply_first_block_cache(model, FirstBlockCacheConfig(threshold=1e9))
-    binding = last._binding
+def test_a_step_cache_skips_blocks_as_it_does_stock_ones(export, name, monkeypatch):
+    model, twin, call = load(export(name)), stock_twin(export(name)), inputs(name)
+    for block in loaded(model).plan.blocks:  # diffusers itself does not know them all
+        ours = dataclasses.replace(TransformerBlockRegistry.get(type(model.get_submodule(block))))
+        monkeypatch.setitem(TransformerBlockRegistry._registry, type(twin.get_submodule(block)), ours)
+    binding, ran = model.get_submodule(loaded(model).plan.blocks[1])._binding, []
     binding.function = lambda *args, run=binding.function, **kwargs: ran.append(1) or run(*args, **kwargs)
-    for _ in range(2):
-        with CacheMixin.cache_context(model, "cond"):  # which Krea's class lacks
-            assert_same(outputs(model, call), expected)
+    for each in (model, twin):
+        apply_first_block_cache(each, FirstBlockCacheConfig(threshold=1e9))
+    with CacheMixin.cache_context(model, "cond"), CacheMixin.cache_context(twin, "cond"):
+        for _ in range(2):
+            assert_same(outputs(model, call), outputs(twin, call))
     assert len(ran) == 1
 
 
