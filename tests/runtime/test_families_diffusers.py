@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from diffusers.hooks import FirstBlockCacheConfig, apply_first_block_cache
+from diffusers.hooks import FirstBlockCacheConfig, TaylorSeerCacheConfig, apply_first_block_cache
 from diffusers.hooks._helpers import TransformerBlockRegistry
 from diffusers.models.cache_utils import CacheMixin
 from peft import LoraConfig
@@ -77,9 +77,7 @@ def test_offloading(export, name, kind, tmp_path):
             assert_same(outputs(model, inputs(name)), expected)
 
 
-@pytest.mark.parametrize(
-    "name", ["flux2_dev", "qwen_image", "krea2", "minimax_h3", "skyreels_v2", "wan_vace"]
-)
+@pytest.mark.parametrize("name", ["qwen_image", "krea2", "minimax_h3", "skyreels_v2", "wan_vace"])
 def test_a_step_cache_skips_blocks_as_it_does_stock_ones(export, name, monkeypatch):
     model, twin, call = load(export(name)), stock_twin(export(name)), inputs(name)
     for block in loaded(model).plan.blocks:  # diffusers itself does not know them all
@@ -93,6 +91,19 @@ def test_a_step_cache_skips_blocks_as_it_does_stock_ones(export, name, monkeypat
         for _ in range(2):
             assert_same(outputs(model, call), outputs(twin, call))
     assert len(ran) == 1
+
+
+def test_a_cache_of_attention_on_flux2(export):
+    """The first block cache fails on its stock class."""
+    results = []
+    for model in (load(export("flux2_dev")), stock_twin(export("flux2_dev"))):
+        model.enable_cache(
+            TaylorSeerCacheConfig(disable_cache_before_step=2, taylor_factors_dtype=torch.float32)
+        )
+        with model.cache_context("cond"):
+            results.append([outputs(model, inputs("flux2_dev", seed=seed)) for seed in range(4)][-1])
+    assert_same(*results)
+    assert error(results[0], outputs(load(export("flux2_dev")), inputs("flux2_dev", seed=3))) > 1e-3
 
 
 @pytest.mark.parametrize(
