@@ -18,6 +18,7 @@ SIZES = {
     "THREADS",
     "GROUP",
     "HEAD_DIM",
+    "TURNED",
     "STAGES",
     "MIN_BLOCKS",
     "SAMPLES",

@@ -1,4 +1,4 @@
-"""`quantize` on classes that have no recipe."""
+"""`quantize` on classes other than Wan and FLUX.1, with a recipe or without."""
 
 import diffusers
 import pytest
@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 
 import surgery
 from surgery.checkpoint.check import check
+from surgery.checkpoint.model.names import block_of
 from surgery.cli import main
 from surgery.errors import OptionError, SurgeryError
 from surgery.quantize.layers import choose_layers
-from tests.support import generic, pipelines
+from tests.support import families, generic, pipelines
 from tests.support.pipelines import ForwardPipeline, generic_model
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -20,11 +21,11 @@ STRUCTURE = {
     "ltx2": (["transformer_blocks"], (), "transformer_blocks.0.attn1"),
     "hunyuan_video15": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
     "qwen_image21": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
-    "z_image": (["noise_refiner", "context_refiner", "layers"], ("w2",), "layers.0.attention"),
-    "flux2": (["transformer_blocks", "single_transformer_blocks"], (), "transformer_blocks.0.attn"),
+    "z_image_generic": (["noise_refiner", "context_refiner", "layers"], ("w2",), "layers.0.attention"),
+    "flux2_generic": (["transformer_blocks", "single_transformer_blocks"], (), "transformer_blocks.0.attn"),
     "sd3": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
     "pixart": (["transformer_blocks"], (), "transformer_blocks.0.attn1"),
-    "wan_vace": (["blocks", "vace_blocks"], (), "vace_blocks.0.attn1"),
+    "wan_vace_generic": (["blocks", "vace_blocks"], (), "vace_blocks.0.attn1"),
 }
 
 
@@ -66,6 +67,33 @@ def test_the_blocks_of_any_class_are_quantized(name, tmp_path):
         assert tensors[f"{attention}.to_{part}.weight_scale_2"].item() * 2688 == pytest.approx(largest)
     ours = generic.outputs(generic.stock_twin(export / "transformer"), generic.inputs(name))
     assert (ours - stock).norm() < 0.2 * stock.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("flux2_dev", "nvfp4"),
+        ("z_image", "nvfp4"),
+        ("qwen_image_edit", "nvfp4"),
+        ("krea2", "nvfp4"),
+        ("minimax_h3", "fp8"),
+        ("wan_vace", "fp8"),
+        ("wan_animate", "fp8"),
+        ("skyreels_v2", "nvfp4"),
+        ("chronoedit", "fp8"),
+    ],
+)
+def test_a_fused_family_is_calibrated_into_fused_sites(name, format, tmp_path):
+    model, call = generic_model(name), {"transformer": families.inputs(name, dtype=torch.bfloat16)}
+    stock = generic.outputs(model, call["transformer"])
+    report, export = quantize(ForwardPipeline(model), tmp_path, call, format=format, algorithm="max")
+    plan = report.transformers[0].plan
+    unfused = {site.role for site in plan.sites if site.fused != site.consumers}
+    assert plan.sites and unfused == ({"modulation", "ff_hidden"} if name == "z_image" else set())
+    assert all(block_of(layer.name, plan.blocks) and layer.calibrated for layer in plan.layers)
+    assert any(len({part.name for part in layer.segments}) >= 3 for layer in plan.layers)
+    ours = generic.outputs(generic.stock_twin(export / "transformer"), families.inputs(name))
+    assert (ours - stock).norm() < 0.25 * stock.norm()
 
 
 def test_only_linears_that_share_an_input_share_scales(tmp_path):
@@ -123,13 +151,13 @@ def test_the_command_quantizes_a_transformer_and_its_controlnet(tmp_path, capsys
 
 
 def test_a_controlnet_is_saved_without_what_it_borrows(tmp_path):
-    model = generic_model("z_image")
+    model = generic_model("z_image_generic")
     config = {key: value for key, value in model.config.items() if key in ("dim", "n_heads", "n_kv_heads")}
     config |= dict(control_layers_places=[0], control_refiner_layers_places=[0], control_in_dim=16)
     controlnet = diffusers.ZImageControlNetModel(**config, n_refiner_layers=1).eval().bfloat16()
     own = set(controlnet.state_dict())
     controlnet = controlnet.from_transformer(controlnet, model)  # as Z-Image's pipeline does
-    call = forward_call("z_image")
+    call = forward_call("z_image_generic")
     call["controlnet"] = call["transformer"] | dict(control_context=call["transformer"]["x"])
 
     _, export = quantize(ForwardPipeline(model, controlnet), tmp_path, call)

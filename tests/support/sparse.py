@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import surgery
 from surgery.ops import attention
-from tests.support import generic, scenes, tiny
+from tests.support import families, generic, scenes, tiny
 from tests.support.generic import TEXT, grid, heads, padding_mask
 
 SPARSE = dict(attention="int8", attention_density=0.25, attention_min_tokens=0)
@@ -49,8 +49,8 @@ def minimax_inputs(noise):
 
 
 def larger(name, config=None, **inputs):
-    """A model of `generic`, with other values for some of its inputs."""
-    model = generic.MODELS[name]
+    """A model of `generic` or `families`, with other values for some of its inputs."""
+    model = (generic.MODELS | families.MODELS)[name]
 
     def made(noise):
         return model.inputs(noise) | {key: value(noise) for key, value in inputs.items()}
@@ -63,7 +63,7 @@ MODELS = {
     "wan": ("WanTransformer3DModel", tiny.wan(0, 1, 2, 64).config, wan_inputs),
     "flux": ("FluxTransformer2DModel", tiny.flux(0, 1, 2, 1, guidance=False).config, flux_inputs),
     "flux2": larger(
-        "flux2",
+        "flux2_dev",
         dict(num_layers=2, num_single_layers=1, mlp_ratio=1),
         hidden_states=lambda noise: noise(PICTURE, 32),
         img_ids=lambda _: grid(2, 12, 12, 1).repeat(2, 1, 1),
