@@ -20,12 +20,18 @@ sections (all but `report` if none is named):
   optimize   `surgery.optimize` on FLUX: time, and peak memory over the BF16 model
   convert    `surgery convert`, also with --format, against cp + sync, and its peak memory (40 GB of disk)
   load       a first load, which verifies every byte; with --baseline, against that checkout's
+  requests   four-step requests from prompt to pixels, by stage, beside the stock BF16 pipeline
+  startup    FLUX in new processes: load and first step, with an empty cache and after `surgery warm`
+  soak       500 requests from four threads on a small model, also on a CPU: their results, and memory
+  families   FLUX.2, Z-Image, Qwen-Image, Krea 2 and MiniMax-H3 from BF16 weights, with peers and profiles;
+             it runs only if it is named, and MiniMax-H3 needs 125 GB on the GPU
   report     measures nothing: tables and a chart from earlier results
 
 examples:
   scripts/bench.py --json bench.json
   scripts/bench.py steps profile --blocks 6 --cases flux_512 --no-peers --work /tmp/bench
   scripts/bench.py --quick
+  scripts/bench.py families --models krea2 --blocks 4 --no-peers --top
   scripts/bench.py steps ladder lora offload --no-peers --baseline ../last-release
   scripts/bench.py report --json bench.json --chart steps.png
   scripts/bench.py report --json bench.json --publish
@@ -39,16 +45,26 @@ import tempfile
 from pathlib import Path
 
 import torch
-from benchmark import baseline, chart, models, peers, publish, report, session, sparse, steps, warming
+from benchmark import (
+    baseline,
+    chart,
+    families,
+    models,
+    peers,
+    publish,
+    report,
+    session,
+    sparse,
+    steps,
+    warming,
+)
 from benchmark.results import DeviceLost, Results
 from benchmark.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = (*session.FAMILY_SECTIONS, "kernels", "attention", "sparse_stages", "optimize", "convert", "load")
-SECTIONS += (
-    "decoders",
-    "sparse_h3",
-)
+SECTIONS += ("decoders", "sparse_h3", "soak")
+SLOW_WHEN_TINY = ("startup", "soak")  # so --tiny runs them only if they are named
 
 
 def parse() -> argparse.Namespace:
@@ -58,7 +74,14 @@ def parse() -> argparse.Namespace:
     add("--json", type=Path, default=Path("bench.json"), help="the results (default: %(default)s)")
     add("--resume", action="store_true", help="keep what --json holds, and measure only the rest")
     add("--cases", nargs="+", choices=models.CASES, metavar="CASE", help="%(choices)s")
-    add("--rows", nargs="+", choices=steps.ROWS, metavar="ROW", help="%(choices)s")
+    add("--models", nargs="+", choices=families.MODELS, metavar="MODEL", help="for `families`: %(choices)s")
+    add(
+        "--rows",
+        nargs="+",
+        choices=dict.fromkeys((*steps.ROWS, *families.ROWS)),
+        metavar="ROW",
+        help="%(choices)s",
+    )
     add("--no-peers", action="store_true", help="leave out the peers' rows")
     add("--quick", action="store_true", help="by default, only steps: flux_512, replayed and not")
     add("--baseline", type=Path, metavar="DIR", help="a checkout whose steps take turns with ours")
@@ -74,15 +97,24 @@ def parse() -> argparse.Namespace:
     add("--warm", nargs=2, help=argparse.SUPPRESS)
     add("--remove-work", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    args.sections = args.sections or (["steps"] if args.quick else list(SECTIONS))
+    usual = [name for name in SECTIONS if not (args.tiny and name in SLOW_WHEN_TINY)]
+    args.sections = args.sections or (["steps"] if args.quick else usual)
     args.cases = args.cases or ([steps.QUICK_CASE] if args.quick else list(models.CASES))
     args.rows = args.rows or (steps.QUICK_ROWS if args.quick else None)
-    if unknown := set(args.sections) - {*SECTIONS, "report"}:
-        parser.error(f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}, report")
+    if unknown := set(args.sections) - {*SECTIONS, "families", "report"}:
+        parser.error(
+            f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}, families, report"
+        )
+    if args.sections != ["families"] and (own := set(args.rows or ()) - set(steps.ROWS)):
+        parser.error(f"only the section `families` has the row {min(own)}")
     if args.blocks is not None and args.blocks < 1:
         parser.error("--blocks must be at least 1")
-    if args.device.type != "cuda" and not args.tiny and set(args.sections) - {"convert", "load", "report"}:
-        parser.error("without a GPU only `convert`, `load` and `report` run at full size; try --tiny")
+    if (
+        args.device.type != "cuda"
+        and not args.tiny
+        and set(args.sections) - {"convert", "load", "soak", "report"}
+    ):
+        parser.error("without a GPU only `convert`, `load`, `soak` and `report` run at full size; try --tiny")
     if (args.resume or args.sections == ["report"]) and not args.json.is_file():
         parser.error(f"{args.json} does not exist; name the results with --json")
     if args.baseline and not (args.baseline / "surgery" / "__init__.py").is_file():
@@ -96,6 +128,8 @@ def parse() -> argparse.Namespace:
 def measure(args: argparse.Namespace, results: Results) -> None:
     # Inductor would otherwise move Triton's cache in mid-run, away from what was compiled ahead.
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
+    # Nothing may compile in the background of a timing. The sections that want it lift this.
+    os.environ["SURGERY_COMPILE_THREADS"] = "0"
     if args.device.index is not None:
         torch.cuda.set_device(args.device)
     work = Path(args.work or tempfile.mkdtemp(prefix="surgery-bench-")).resolve()
@@ -120,6 +154,8 @@ def measure(args: argparse.Namespace, results: Results) -> None:
     results.setup = session.describe(settings) | results.setup
     try:
         session.run(settings, args.sections, results, warm=not args.no_warm)
+        if "families" in args.sections:
+            families.families(settings, args.models or list(families.MODELS), results, warm=not args.no_warm)
     except DeviceLost:
         results.log("that error left the GPU unusable; going on in a new process")
         again = ["--resume", "--no-warm", "--work", str(work)] + ["--remove-work"] * temporary

@@ -36,16 +36,18 @@ def _rehearse(model: Any, gpu: int) -> None:
         _place(twin, options, gpu)
         _rehearse_layers(twin, options, gpu)
         return
-    for index, (variant, side) in enumerate(itertools.product(_variants(options), _SIDES)):
+    for side, variant in itertools.product(_SIDES, _variants(options)):
         _place(twin, variant, gpu)
-        rehearsal.run(gpu, _step, twin, families.family(name), side, spare=index > 0)
+        rehearsal.run(gpu, _step, twin, families.family(name), side, spare=side != _SIDES[0])
 
 
 def _variants(options: Options) -> list[Options]:
-    """With 8-bit attention, the kernels also depend on which side of its threshold a length falls."""
+    """8-bit attention gives way to other kernels for short inputs, and sparse attention in some steps."""
     if options.attention == "bf16":
         return [options]
-    return [options, *(options.changed(attention_min_tokens=tokens) for tokens in (0, 2**62))]
+    dense = options.changed(attention_density=None)
+    long = [each.changed(attention_min_tokens=0) for each in (dense, options)]
+    return list(dict.fromkeys([*long, dense.changed(attention="bf16"), options]))
 
 
 @torch.no_grad()
@@ -74,8 +76,9 @@ def _cut_down(model: Any) -> Any:
     plan = loaded(model).plan
     copies: dict[int, Any] = {id(plan): plan}
     kinds = defaultdict(list)
-    for block in map(model.get_submodule, plan.blocks):
-        kinds[type(block), *((name, x.shape, x.dtype) for name, x in block.named_parameters())].append(block)
+    for path in plan.blocks:
+        stack, block = path.rpartition(".")[0], model.get_submodule(path)
+        kinds[stack, *((name, x.shape, x.dtype) for name, x in block.named_parameters())].append(block)
     for alike in kinds.values():  # options tend to single out the blocks at the ends
         copies |= {id(block): None for index, block in enumerate(alike) if index not in (0, len(alike) // 2)}
     twin = copy.deepcopy(model, copies)
