@@ -46,7 +46,7 @@ CONFIGURATIONS: tuple[tuple[dict[str, float], dict[str, Any]], ...] = (
     ({"style": 0.7}, {"cuda_graph": True}),
     ({"detail": 1.0}, {"fuse": False}),
 )
-# From the first half's peak to the second's. 250 requests that each lost one tensor would pass the first.
+# From the first half's peak to the second's. Python's objects show a leak long before the pages do.
 MAX_GROWTH = {"python_objects": 5000, "host_mb": 32, "device_mb": 8, "reserved_mb": 128}
 
 
@@ -146,15 +146,18 @@ class _Server:
         def between_rounds() -> None:
             background.finish()
             for copy, model in enumerate(copies):
+                surgery.configure(model, cuda_graph=False)
                 self.configure(model, configuration(copy, len(memory)))
             memory.append(_memory(self.device))
 
         def work(thread: int) -> None:
-            rng, copy = random.Random(thread), thread % COPIES
+            copy = thread % COPIES
             stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else nullcontext()
             try:
                 for turn in range(rounds):
                     barrier.wait()
+                    # Like rounds get like sizes, so that they end with as many recordings.
+                    rng = random.Random(configuration(copy, turn) * THREADS + thread)
                     for index in range(each):
                         size, text = rng.choice(SIZES[self.device.type]), rng.choice(PROMPT_LENGTHS)
                         seed = (turn * each + index) * THREADS + thread
@@ -190,6 +193,9 @@ def _memory(device: torch.device) -> Record:
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     sample = {"python_objects": sys.getallocatedblocks(), "host_mb": pages * os.sysconf("SC_PAGE_SIZE") / 1e6}
     if device.type == "cuda":
+        # One for each pair of a thread and a stream, whenever those first meet. No graph is alive now.
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
         sample["device_mb"] = torch.cuda.memory_allocated(device) / 1e6
         sample["reserved_mb"] = torch.cuda.memory_reserved(device) / 1e6
     return sample

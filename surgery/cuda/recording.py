@@ -181,9 +181,11 @@ class Recorder(TorchDispatchMode):
 
     def locate(self, address: int) -> Place:
         """For the launch that is about to be added."""
-        found = [r for r in self.regions.values() if address and r.start <= address < r.start + r.size]
+        if not address:
+            return Place(0, 0)
+        found = [r for r in self.regions.values() if r.start <= address < r.start + r.size]
         if len(found) != 1:
-            self.sound &= not address
+            self.sound = False
             return Place(0, address)
         (region,) = found
         region.steps.append(len(self.steps))

@@ -7,7 +7,7 @@ that was captured, and any change starts the captures afresh.
 import gc
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -28,6 +28,8 @@ MAX_GRAPHS = 8
 _WARM_UPS = 5
 # A capture begins by synchronizing the device, which would break another model's that is under way.
 _ONE_CAPTURE = threading.RLock()
+# Those of graphs that are gone. torch keeps a cuBLAS workspace for good for each stream that it has seen.
+_idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class Host(Protocol):
@@ -139,7 +141,7 @@ class StepGraphs:
         """Returns the result of an ordinary run, which also does all compiling, tuning and recording."""
         current = torch.cuda.current_stream()
         if self._stream is None or self._stream.device != current.device:
-            self._stream = torch.cuda.Stream()
+            self._stream = _borrow_stream(self, current.device)
         self._stream.wait_stream(current)
         graph = torch.cuda.CUDAGraph()
         with progress.task("Capturing a CUDA graph"), _ONE_CAPTURE, ExitStack() as undo:
@@ -179,6 +181,14 @@ class StepGraphs:
             "cuda_graph=True cannot work with a step that changes its modules' attributes each time: "
             "a replayed step runs no Python. Load with cuda_graph=False."
         )
+
+
+def _borrow_stream(owner: StepGraphs, device: torch.device) -> torch.cuda.Stream:
+    idle = _idle_streams[device]
+    with _ONE_CAPTURE:
+        stream = idle.pop() if idle else torch.cuda.Stream()
+    weakref.finalize(owner, idle.append, stream)
+    return stream
 
 
 class _NotingStorages(TorchDispatchMode):

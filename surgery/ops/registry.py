@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from surgery import torch_private
 from surgery.cuda import driver, recording, rehearsal
 from surgery.cuda.launch import Launched
 from surgery.cuda.prepared import PreparedLaunch
@@ -64,7 +65,9 @@ class Op:
 
     def launch(self, *arguments: Any) -> None:
         if recording.current.recorder is not None:
-            self._check_and_launch(arguments)
+            # Launch code reads no values, and a mode would see its every look at a shape or an address.
+            with torch_private.outside_function_modes():
+                self._check_and_launch(arguments)
             return
         key, addresses, misaligned = self._signature.describe(*arguments)
         if misaligned:

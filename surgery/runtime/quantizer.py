@@ -95,7 +95,7 @@ class SurgeryQuantizer(DiffusersQuantizer):
         from surgery.runtime.swap import swap_modules
 
         swap_modules(model, self.plan, self.options, kwargs.get("keep_in_fp32_modules") or ())
-        if isinstance(places := kwargs.get("device_map"), dict) and "" in places:
+        if isinstance(places := kwargs.get("device_map"), dict) and places.get("", "disk") != "disk":
             compile_ahead(model, torch.device(places[""]))
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:

@@ -1,6 +1,6 @@
 import pytest
 
-from surgery.cuda import disk_cache
+from surgery.cuda import builds, disk_cache, nvrtc
 from surgery.cuda.nvrtc import Compiled, Kernel
 from surgery.cuda.parameters import INTEGER, structure
 
@@ -31,6 +31,34 @@ def test_a_damaged_entry_counts_as_missing(cache, damage):
     assert disk_cache.read("kernels", "key") is None
 
 
+def test_an_entry_under_anothers_name_counts_as_missing(caplog):
+    for key in "ab":
+        disk_cache.write("kernels", key, key.encode())
+    disk_cache.path("kernels", "a").replace(disk_cache.path("kernels", "b"))
+    assert disk_cache.read("kernels", "b") is None and "is damaged" in caplog.text
+
+
+def test_a_new_process_builds_again_what_is_damaged_or_stale(cache, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(Kernel, "compile", lambda *_: compiled.append(0) or Compiled(b"cubin", "", ""))
+
+    def in_a_new_process():
+        monkeypatch.setattr(builds, "_builds", {})
+        assert (
+            Kernel("expand.cu", "expand", structure("Params", rows=INTEGER), threads=32).cubin(90) == b"cubin"
+        )
+        return len(compiled)
+
+    assert [in_a_new_process(), in_a_new_process()] == [1, 1]
+    (file,) = (cache / "kernels").iterdir()
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    assert [in_a_new_process(), in_a_new_process()] == [2, 2]
+    monkeypatch.setattr(nvrtc, "_toolchain", lambda: "another compiler, or other sources")
+    assert in_a_new_process() == 3
+    monkeypatch.setattr(disk_cache, "write", lambda *_: pytest.fail("A full cache was written to."))
+    assert in_a_new_process() == 3
+
+
 def test_a_cache_that_cannot_be_written_is_only_a_warning(cache):
     cache.touch()
     with pytest.warns(UserWarning, match="set SURGERY_CACHE"):
@@ -39,11 +67,11 @@ def test_a_cache_that_cannot_be_written_is_only_a_warning(cache):
 
 
 def test_a_kernel_is_compiled_once_for_its_macros_fields_and_target(monkeypatch):
-    builds = []
+    made = []
 
     def compile(kernel, capability):
-        builds.append(kernel)
-        return Compiled(bytes([len(builds)]), "", "")
+        made.append(kernel)
+        return Compiled(bytes([len(made)]), "", "")
 
     def cubin(capability=90, field="rows", entry="expand", **macros):
         parameters = structure("Params", **{field: INTEGER})
