@@ -68,7 +68,7 @@ class BoundAttention(NamedTuple):
         exchange = None if cross else self.exchange
         ranks = 1 if exchange is None else exchange.ranks
         if mask is not None and mask.dtype == torch.bool and mask.shape[1:] == (1, 1, keys):
-            mask, kept = None, mask[:, 0, 0]
+            kept, mask = mask[:, 0, 0], None
         attn = self if exchange is self.exchange else self._replace(exchange=None)
         if mask is not None or keys * ranks < self.min_tokens:
             attn = attn._replace(kind="bf16", mask=mask, sparse=None)
@@ -94,8 +94,9 @@ class BoundAttention(NamedTuple):
 
     def qk_norm(self, name: str, role: int, rope: AnyRope, first: int) -> QKNorm:
         """For the part of Q or K that starts at token `first`."""
-        (weight, eps, offset), (cos, sin, *layout) = self.norms[name], rotation_of(rope, first)
-        return QKNorm(weight.get(), eps, self.head_dim, cos, sin, self.static_scales(), role, *layout, offset)
+        (weight, eps, offset), (cos, sin, layout, turned, origin) = self.norms[name], rotation_of(rope, first)
+        scales = self.static_scales()
+        return QKNorm(weight.get(), eps, self.head_dim, cos, sin, scales, role, layout, turned, origin, offset)
 
 
 def _for_all(kept: Tensor, keys: int) -> Tensor:

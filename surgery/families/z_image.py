@@ -25,7 +25,7 @@ def block(
     attn_mask: Tensor | None,
     freqs_cis: Tensor | None,
     adaln_input: Any = None,
-    noise_mask: Tensor | None = None,
+    noise_mask: Any = None,
     adaln_noisy: Any = None,
     adaln_clean: Any = None,
 ) -> Tensor:

@@ -212,10 +212,13 @@ def _launch(
             _bytes_from(x, value_out, first, dtype, places),
         )
     steps = _Steps(
-        *((how.rope, tables[0].shape[3]) if tables else (None, 0)),
-        *(name in optional for name in ("scale", "value", "places")),
-        weight.dtype == torch.float32,
-        how.weight_offset,
+        rope=how.rope if tables else None,
+        turned=tables[0].shape[3] if tables else 0,
+        quantize="scale" in optional,
+        value="value" in optional,
+        placed="places" in optional,
+        float_weight=weight.dtype == torch.float32,
+        weight_offset=how.weight_offset,
     )
     result = _bytes_from(x, out, first, dtype if scales is None else torch.uint8, places)
     return _kernel(dtype, width, weight.numel(), how.head_dim, steps).on(x.get_device())(

@@ -108,11 +108,7 @@ SQUASHES = (None, "tanh", "sigmoid", "silu")
 
 
 def squashed(squash: str | None, gate: Tensor) -> Tensor:
-    return (
-        gate
-        if squash is None
-        else {"tanh": torch.tanh, "sigmoid": torch.sigmoid, "silu": F.silu}[squash](gate)
-    )
+    return gate if squash is None else getattr(F, squash)(gate)
 
 
 class Modulation(NamedTuple):

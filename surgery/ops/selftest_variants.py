@@ -93,4 +93,4 @@ def _placed(x: Tensor, how: QKNorm, kept: Tensor) -> Tensor:
     )
 
 
-producers, padding, gemms = map(_self_test, (producer_checks, padding_checks, gemm_checks))
+producers, padding, gemms = _self_test(producer_checks), _self_test(padding_checks), _self_test(gemm_checks)

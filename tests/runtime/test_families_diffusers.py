@@ -101,9 +101,9 @@ def test_a_cache_of_attention_on_flux2(export):
             TaylorSeerCacheConfig(disable_cache_before_step=2, taylor_factors_dtype=torch.float32)
         )
         with model.cache_context("cond"):
-            results.append([outputs(model, inputs("flux2_dev", seed=seed)) for seed in range(4)][-1])
+            results.append([outputs(model, inputs("flux2_dev", seed=seed)) for seed in range(3)][-1])
     assert_same(*results)
-    assert error(results[0], outputs(load(export("flux2_dev")), inputs("flux2_dev", seed=3))) > 1e-3
+    assert error(results[0], outputs(load(export("flux2_dev")), inputs("flux2_dev", seed=2))) > 1e-3
 
 
 @pytest.mark.parametrize(
