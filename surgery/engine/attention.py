@@ -96,7 +96,9 @@ class BoundAttention(NamedTuple):
         """For the part of Q or K that starts at token `first`."""
         (weight, eps, offset), (cos, sin, layout, turned, origin) = self.norms[name], rotation_of(rope, first)
         scales = self.static_scales()
-        return QKNorm(weight.get(), eps, self.head_dim, cos, sin, scales, role, layout, turned, origin, offset)
+        return QKNorm(
+            weight.get(), eps, self.head_dim, cos, sin, scales, role, layout, turned, origin, offset
+        )
 
 
 def _for_all(kept: Tensor, keys: int) -> Tensor:
