@@ -25,7 +25,7 @@ from surgery.verify.sites import Agreement, compare_paths
 
 _PLOT_TYPES = (".png", ".svg", ".pdf")
 _MAX_PLOTTED = 100
-_OF_A_REQUEST = ("sparse_method", "dense_steps", "attention_min_tokens", "base", "format")
+_OF_A_REQUEST = ("sparse_method", "dense_steps", "attention_min_tokens", "base", "format", "lora", "lora_2")
 _OF_ONE_CALL = ("subfolder", "tokens", "inputs", "reference", "plot")
 _NOISE = (
     "The input is random noise, so the clipped shares and the ranking are only a rough guide. "
@@ -46,7 +46,7 @@ def run(
     **options: Any,
 ) -> int:
     """Returns the exit status. With a prompt it compares densities, and without one the kernels."""
-    given = {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in options.items() if value not in (None, [])}
     if prompt is None and not densities:
         drawing = (request or {}) | {"out": out} | {name: given.get(name) for name in _OF_A_REQUEST}
         _refuse(drawing, "belongs to a comparison of densities, which needs --prompt and --attention-density")

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from surgery.calls import call_arguments, choose_device, parameter_for
+from surgery.calls import call_arguments, parameter_for
 from surgery.checkpoint.findings import printable
 from surgery.errors import OptionError, SurgeryError
 from surgery.generate import output
-from surgery.generate.pipelines import read_outline
+from surgery.generate.command import Setup
 from surgery.options import NAMES, Options
 from surgery.runtime.configure import configure
-from surgery.runtime.loading import load_pipeline
 from surgery.verify import display
 from surgery.verify.densities import Frames, compare_densities, side_by_side, stills
 
 DEFAULT_OUT = Path("densities.png")
+_UNLESS_GIVEN: dict[str, Any] = {"lora": (), "lora_2": (), "offload": None, "dtype": "bfloat16"}
 
 
 def run(
@@ -33,7 +33,7 @@ def run(
     out: Path | None,
     as_json: bool,
 ) -> int:
-    """`request` has the call's settings, and `loading` what `load_pipeline` takes. 0 if all is finite."""
+    """`request` has the call's settings, and `loading` what `Setup` takes. 0 if all is finite."""
     densities = list(dict.fromkeys(densities))
     for density in densities:
         Options().changed(
@@ -42,34 +42,25 @@ def run(
     if out is None and DEFAULT_OUT.exists():
         raise OptionError(f"{DEFAULT_OUT} exists. Name the file to write, or to replace, with --out.")
     output.check_destination(out := out or DEFAULT_OUT)
-    place = choose_device(device)
-    fetching = {} if "base" in loading else {"revision": loading.get("revision")}
-    outline = read_outline(loading.get("base", checkpoint), request.get("image") is not None, **fetching)
+    setup = Setup(checkpoint, device=device, attention_density=min(densities), **_UNLESS_GIVEN | loading)
+    outline = setup.read_outline(request["image"] is not None)
     arguments = call_arguments(outline.kind, **request)
     if not outline.draws_video:
         output.check_suffix(out, output.PICTURE_SUFFIXES, f", since {outline.kind.__name__} draws a picture")
 
-    def draw(**changes: Any) -> Frames:
-        noise = torch.Generator().manual_seed(seed)
-        try:
-            result = pipe(prompt=prompt, generator=noise, output_type="pil", **arguments | changes)
-        except SurgeryError:
-            raise
-        except ValueError as error:  # diffusers' word for a bad size or a missing input
-            raise OptionError(f"{type(pipe).__name__} refused the call: {error}") from error
-        return output.frames_of(result)
+    with setup.pipeline() as (pipe, _):
 
-    try:
-        pipe = outline.adopt(
-            load_pipeline(checkpoint, device=place, attention_density=min(densities), **loading)
-        )
-        if place.type == "cuda":  # compiling and tuning, for a dense and a sparse step, are not to be timed
-            configure(pipe, dense_steps=1)
-            draw(**call_arguments(outline.kind, **request | {"steps": _warm_up_steps(outline.kind)}))
-            configure(pipe, dense_steps=loading.get("dense_steps", Options.dense_steps))
-        drawings = compare_densities(pipe, draw, densities)
-    except torch.OutOfMemoryError as error:
-        raise SurgeryError("The GPU ran out of memory. Verify a smaller or shorter request.") from error
+        def draw(arguments: dict[str, Any] = arguments) -> Frames:
+            return output.frames_of(setup.draw(pipe, prompt, seed, arguments))
+
+        try:
+            if setup.device.type == "cuda":  # compiling and tuning, for both kinds of step, are not timed
+                configure(pipe, dense_steps=1)
+                draw(call_arguments(outline.kind, **request | {"steps": _warm_up_steps(outline.kind)}))
+                configure(pipe, dense_steps=loading.get("dense_steps", Options.dense_steps))
+            drawings = compare_densities(pipe, draw, densities)
+        except torch.OutOfMemoryError as error:
+            raise SurgeryError("The GPU ran out of memory. Verify a smaller or shorter request.") from error
 
     rows = side_by_side(drawings)
     as_video = out.suffix.lower() in output.VIDEO_SUFFIXES

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import surgery
+from surgery.cli import main
 from surgery.ops.attention import sparse_reference
 from surgery.runtime.loaded import loaded
 from surgery.verify import densities
@@ -29,7 +30,9 @@ def wan(tmp_path_factory):
 
 def test_the_figures_are_those_of_the_frames_that_are_written(wan, tmp_path, capsys, device):
     out = tmp_path / "sheet.png"
-    assert run(wan, **GIVEN | dict(device=device), out=out, as_json=True) == 0
+    flags = [f"--{name}={value}" for name, value in (REQUEST | dict(device=device, out=out)).items()]
+    flags += ["--format", "fp8", "--gemm", "cublas", "--json", "--attention-density", "1", "0.5"]
+    assert main(["verify", wan, "--prompt", "a fox", *flags]) == 0
     dense, whole, half = json.loads(capsys.readouterr().out)["densities"]
     assert [each["density"] for each in (dense, whole, half)] == [None, 1, 0.5] and half["seconds"] > 0
     assert whole["psnr"] is None and not whole["attention_errors"]
