@@ -102,7 +102,7 @@ def _compare(settings: Settings, case: Case) -> Record:
     vae, z = _vae_and_latents(settings, case)
     stock, expected = _measured(vae, z)
     fused, found = _measured(surgery.optimize(vae), z)
-    report = surgery.explain(vae) if z.is_cuda else ""
+    report = surgery.explain(vae)
     record = {**fused, "stock_ms": stock["ms"], "stock_peak_gb": stock["peak_gb"]}
     record |= {
         "speedup": stock["ms"] / fused["ms"],

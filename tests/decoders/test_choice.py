@@ -20,7 +20,6 @@ from surgery.errors import KernelError, OptionError
 from surgery.ops import pixels, registry
 from surgery.ops.pixels import selftest
 from surgery.runtime import decoder, stock_decoder
-from surgery.runtime.decoder import explain_decoder
 from tests.decoders import vaes
 from tests.decoders.vaes import decoded, last_call, latents, psnr, stock_result
 from tests.ops import interpreter, test_pixels
@@ -33,7 +32,7 @@ def test_the_cpu_keeps_the_stock_decoder(caplog):
     vae = vaes.fused("flux")
     z = latents(vae)
     assert torch.equal(decoded(vae, z), decoded(vaes.stock("flux"), z))
-    assert "stock decoder, because it is not on a GPU" in explain_decoder(vae) and not caplog.text
+    assert "stock decoder, because it is not on a GPU" in surgery.explain(vae) and not caplog.text
 
 
 def test_other_vaes_stay_stock(on_references):
@@ -46,7 +45,7 @@ def test_other_vaes_stay_stock(on_references):
         z = torch.randn(1, 4, 2, 2)
         before = decoded(vae, z)
         assert surgery.optimize(vae) is vae and torch.equal(decoded(vae, z), before)
-        assert explain_decoder(vae).endswith("stock decoder, because this class has no fused one")
+        assert surgery.explain(vae).endswith("stock decoder, because this class has no fused one")
 
 
 def test_configure_switches_a_vae_and_a_pipeline(on_references, saved):
@@ -55,7 +54,7 @@ def test_configure_switches_a_vae_and_a_pipeline(on_references, saved):
         surgery.configure(pipe, decoder="fused", gemm="none")
     assert not is_fused(pipe)
     surgery.configure(pipe, decoder="fused", fuse=False)
-    assert is_fused(pipe)
+    assert "\n\nvae: AutoencoderKL: fused decoder in BF16" in surgery.explain(pipe)
     surgery.configure(pipe.vae, decoder="stock")
     assert not is_fused(pipe)
 
@@ -77,7 +76,7 @@ def saved(tmp_path_factory):
 
 
 def is_fused(pipe):
-    return "fused decoder in BF16" in explain_decoder(pipe.vae)
+    return "fused decoder in BF16" in surgery.explain(pipe.vae)
 
 
 @pytest.mark.parametrize("default", decoder.CHOICES)
@@ -185,19 +184,19 @@ def test_it_is_fused_again_when_the_change_is_undone(exactly, monkeypatch):
     vae = vaes.fused("flux")
     z = latents(vae)
     with block(vae).register_forward_hook(lambda *_: None):
-        assert "has a hook" in explain_decoder(vae)
+        assert "has a hook" in surgery.explain(vae)
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
-        assert "for all modules" in explain_decoder(vae)
+        assert "for all modules" in surgery.explain(vae)
     with monkeypatch.context() as patches:
         patches.setattr(nn.SiLU, "forward", lambda self, x: x.relu())
-        assert "the class SiLU is patched" in explain_decoder(vae)
+        assert "the class SiLU is patched" in surgery.explain(vae)
     accelerate.hooks.remove_hook_from_submodules(accelerate.cpu_offload(vae, "cpu"))
     decoded(vae, z)
     assert last_call(vae) == FUSED
     vae.decode = torch.compile(vae.decode)
-    assert "may not reach it" in explain_decoder(vae)
+    assert "may not reach it" in surgery.explain(vae)
     del vae.decoder
-    assert "decoder was removed" in explain_decoder(vae)
+    assert "decoder was removed" in surgery.explain(vae)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace")
@@ -218,7 +217,7 @@ def test_gradients_autocast_and_compiling_get_the_stock_decoder(on_references, d
         torch.compile(stock.decode, backend="eager", fullgraph=True)(z).sample, decoded(stock, z)
     )
     vae.decoder.compile(backend="eager")
-    assert "decoder is compiled" in explain_decoder(vae)
+    assert "decoder is compiled" in surgery.explain(vae)
 
 
 def test_bad_latents_meet_the_stock_errors(on_references):
@@ -278,7 +277,7 @@ def test_every_launch_passes_its_checks_and_a_new_size_needs_no_new_build(on_ref
     models = [vaes.fused(name, dtype=torch.float32) for name in ("wan", "wan_5b", "flux")]
     monkeypatch.setitem(decoder.PRECISIONS, torch.float32, (torch.float32,))
     for vae in models:
-        explain_decoder(vae)  # decodes with a miniature, on the references
+        surgery.explain(vae)  # decodes with a miniature, on the references
     interpreter.skip_the_compiler(monkeypatch, Checked)
     test_pixels.skip_the_cache(monkeypatch)
     monkeypatch.setattr(kernels.driver, "capability", lambda device: 90)
@@ -295,7 +294,7 @@ def test_every_launch_passes_its_checks_and_a_new_size_needs_no_new_build(on_ref
 def test_the_builds_that_a_decode_needs_are_started_ahead(on_references, monkeypatch, name):
     kernels, builds = pytest.importorskip("surgery.ops.pixels.triton"), set()
     vae = vaes.fused(name, dtype=torch.bfloat16)
-    explain_decoder(vae)
+    surgery.explain(vae)
     monkeypatch.setenv(background.VARIABLE, "1")
     monkeypatch.setattr(kernels, "_loaded", lambda device, variant: builds.add(variant) or Understudy())
     decoder._compile_ahead.__wrapped__(stock_decoder.blueprint_of(vae), torch.device("cuda", 0), vae.dtype)

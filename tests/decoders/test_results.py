@@ -7,7 +7,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import surgery
-from surgery.runtime.decoder import explain_decoder
 from surgery.torch_private import tree_leaves
 from tests.decoders import vaes
 from tests.decoders.vaes import CONFIGS, decoded, last_call, latents, psnr, stock_result
@@ -155,7 +154,7 @@ class Watch(TorchDispatchMode):
 def test_no_more_memory_than_stock_in_the_same_dtype_and_nothing_for_cudnn_to_copy(exactly, name):
     vae, stock = vaes.fused(name), vaes.stock(name)
     z = latents(vae, 1, 1 if name == "qwen" else 3, *[12 if name == "flux" else 4] * 2)
-    explain_decoder(vae)  # decodes with a miniature, once
+    surgery.explain(vae)  # decodes with a miniature, once
     with Watch() as ours:
         decoded(vae, z)
     with Watch() as theirs:

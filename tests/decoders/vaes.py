@@ -7,7 +7,6 @@ import diffusers
 import torch
 
 import surgery
-from surgery.runtime.decoder import explain_decoder
 
 _BLOCKS = dict(down_block_types=("DownEncoderBlock2D",) * 3, up_block_types=("UpDecoderBlock2D",) * 3)
 _GROUPS = _BLOCKS | dict(block_out_channels=(16, 32, 32), norm_num_groups=4, latent_channels=16)
@@ -72,4 +71,4 @@ def psnr(found, expected):
 
 
 def last_call(vae):
-    return explain_decoder(vae).partition("last call: ")[2]
+    return surgery.explain(vae).partition("last call: ")[2]
