@@ -79,7 +79,7 @@ class Exact(Linear):
         with torch.autocast(x.values.device.type, enabled=False):
             y = F.linear(x.values.float(), self.weights.decode(), None if bias is None else bias.float())
         if self.segment is not None:
-            y = y.split(self.widths, 2)[self.segment]
+            y = self.weights.part(y, self.segment)
         return finish(y.to(x.values.dtype), epilogue, to)
 
     def describe(self) -> str:

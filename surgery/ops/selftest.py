@@ -6,14 +6,14 @@ miscompiled kernel and a black picture.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from surgery import formats
-from surgery.cuda import driver
+from surgery.cuda import driver, rehearsal
 from surgery.errors import KernelError, OptionError
 from surgery.ops.activation import activation
 from surgery.ops.attention import attention
@@ -66,17 +66,16 @@ class Check(NamedTuple):
     kernel: Callable[..., Tensor] | None = None  # None: `reference`, with the arguments on the GPU
 
 
-@functools.cache
+@rehearsal.self_test
 def layers(
     device: torch.device, dtype: torch.dtype, activations: str, backend: str, fuse: bool, kind: LayerKind
 ) -> None:
     """Raises `KernelError`, naming the option that avoids the kernel at fault. `activations` is no "auto"."""
     with _plainly(device):
-        for check in layer_checks(torch.cuda.current_device(), dtype, activations, backend, fuse, kind):
-            verify(check, device)
+        verify_all(layer_checks(torch.cuda.current_device(), dtype, activations, backend, fuse, kind), device)
 
 
-@functools.cache
+@rehearsal.self_test
 def attention_kernel(
     device: torch.device, dtype: torch.dtype, kind: str, head_dim: int, lengths: bool = False
 ) -> None:
@@ -96,7 +95,16 @@ def _plainly(device: torch.device) -> Iterator[None]:
         yield
 
 
+def verify_all(checks: Iterable[Check], device: torch.device) -> None:
+    """A generator makes its inputs as it is asked, and so on the CPU."""
+    with _plainly(device):
+        for check in checks:
+            verify(check, device)
+
+
 def verify(check: Check, device: torch.device) -> None:
+    if rehearsal.current.testing:
+        return rehearsal.launch(check.kernel or check.reference, *check.arguments)
     expected = check.reference(*check.arguments).float()
     try:
         actual = (check.kernel or check.reference)(*_move(check.arguments, device)).cpu().float()
@@ -112,7 +120,7 @@ def verify(check: Check, device: torch.device) -> None:
         )
 
 
-def _noise(dtype: torch.dtype) -> Callable[..., Tensor]:
+def noise(dtype: torch.dtype) -> Callable[..., Tensor]:
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
 
@@ -152,7 +160,7 @@ def layer_checks(
     kind: LayerKind = CALIBRATED_NVFP4,
 ) -> Iterator[Check]:
     """For the CUDA device `index`. The GEMM's checks come after those of the kernels that it uses."""
-    normal, (format, row_scales, calibrated) = _noise(dtype), kind
+    normal, (format, row_scales, calibrated) = noise(dtype), kind
     weight, to = _weight(normal, format, row_scales), _input_store(activations, format, calibrated)
     limit = DENSE_LIMIT if to.format is None else CODES_LIMIT
     x = normal(1, TOKENS, WIDTH)
@@ -173,7 +181,7 @@ def layer_checks(
         "the activation kernel",
         other_mode if stored.format else _NO_REMEDY,
         limit,
-        _activation,
+        activated,
         (x, stored, gelu),
     )
     if to.format is not None and not calibrated:
@@ -186,36 +194,57 @@ def layer_checks(
     if fuse:
         unfused, angles = "Use fuse=False", normal(TOKENS, 64).float().repeat_interleave(2, -1)
         yield Check(
-            "the residual kernel", unfused, DENSE_LIMIT, _activation, (x[..., :COLUMNS], DENSE, residual)
+            "the residual kernel", unfused, DENSE_LIMIT, activated, (x[..., :COLUMNS], DENSE, residual)
         )
         yield Check(
             "the norm kernel",
             unfused,
             limit,
-            _norm,
+            normed,
             (x, Norm("layer_norm", 1e-6, None, None, rows, 0, 1), to),
         )
         yield Check(
             "the QK kernel",
             unfused,
             DENSE_LIMIT,
-            _qk,
+            qk_normed,
             (x, QKNorm(normal(128), 1e-6, 128, angles.cos(), angles.sin())),
         )
         epilogues += [(" with a residual", DENSE_LIMIT, residual, DENSE), (" with GELU", limit, gelu, stored)]
 
+    yield from _gemm_checks(index, operand, weight, dtype, backend, epilogues)
+
+
+def epilogue_checks(
+    dtype: torch.dtype, activations: str, backend: str, kind: LayerKind, epilogues: dict[str, Epilogue]
+) -> Iterator[Check]:
+    """For more `epilogues`, by the ends of their names, on the current device."""
+    normal, (format, row_scales, calibrated) = noise(dtype), kind
+    weight, to = _weight(normal, format, row_scales), _input_store(activations, format, calibrated)
+    x = normal(1, TOKENS, WIDTH)
+    operand = activation(x, to) if calibrated or not to.format else quantize_tokens(x, to.format)
+    steps = []
+    for suffix, epilogue in epilogues.items():
+        store = to if calibrated and epilogue.activation else DENSE
+        steps.append((suffix, CODES_LIMIT if store.format else DENSE_LIMIT, epilogue, store))
+    yield from _gemm_checks(torch.cuda.current_device(), operand, weight, dtype, backend, steps)
+
+
+def _gemm_checks(
+    index: int, x: Operand, weight: Weight, dtype: torch.dtype, backend: str, epilogues: list[Any]
+) -> Iterator[Check]:
     route, vectors = (
-        route_of(operand, driver.capability(index)),
-        row_scales or operand.token_scales is not None,
+        route_of(x, driver.capability(index)),
+        weight.has_row_scales or x.token_scales is not None,
     )
     for method, remedy, whole in _gemm_methods(index, route, vectors, backend):
         for suffix, allowed, epilogue, store in epilogues if whole else epilogues[-1:]:
-            name, arguments = f"the GEMM ({method.name}){suffix}", (operand, weight, epilogue, store, dtype)
+            name, arguments = f"the GEMM ({method.name}){suffix}", (x, weight, epilogue, store, dtype)
             yield Check(name, remedy, allowed, _linear, arguments, functools.partial(_linear_by, method))
 
 
 def attention_check(dtype: torch.dtype, kind: str, head_dim: int, lengths: bool) -> Check:
-    normal = _noise(dtype)
+    normal = noise(dtype)
     q, k, v = (normal(1, tokens, 2 * head_dim) for tokens in (TOKENS, KEYS, KEYS))
     problem = Problem(
         q,
@@ -273,7 +302,7 @@ def _gemv(x: Tensor, weight: Weight, input_scale: Tensor | None) -> Tensor:
     return gemv(x, weight, silu=True, input_scale=input_scale)
 
 
-def _activation(x: Tensor, to: Store, epilogue: Epilogue) -> Tensor:
+def activated(x: Tensor, to: Store, epilogue: Epilogue) -> Tensor:
     return _values(activation(x, to, epilogue), x.shape[2])
 
 
@@ -281,11 +310,11 @@ def _quantized_tokens(x: Tensor, format: str) -> Tensor:
     return _values(quantize_tokens(x, format), WIDTH)
 
 
-def _norm(x: Tensor, how: Norm, to: Store) -> Tensor:
+def normed(x: Tensor, how: Norm, to: Store) -> Tensor:
     return _values(norm(x, how, to), WIDTH)
 
 
-def _qk(x: Tensor, how: QKNorm) -> Tensor:
+def qk_normed(x: Tensor, how: QKNorm) -> Tensor:
     qk_norm(x, how, out := torch.empty_like(x))
     return out
 
@@ -297,7 +326,7 @@ def _attention(problem: Problem) -> Tensor:
 def _linear(x: Operand, weight: Weight, epilogue: Epilogue, to: Store, dtype: torch.dtype) -> Tensor:
     out = _room(x, epilogue, to, dtype)
     Gemm(dtype, "reference")(x, weight, epilogue, Store(into=out.operand, column=out.column))
-    return _values(out.operand, out.column + COLUMNS)[..., out.column :]
+    return _values(out.operand, out.column + epilogue.width(COLUMNS))[..., out.column :]
 
 
 def _linear_by(
@@ -306,9 +335,9 @@ def _linear_by(
     """`_linear` by one given method: at this size a model's tiling would never be chosen."""
     out = _room(x, epilogue, to, dtype)
     method.run(checked(Call(x, weight, None, epilogue, out, dtype, BLOCKS)))
-    return _values(out.operand, out.column + COLUMNS)[..., out.column :]
+    return _values(out.operand, out.column + epilogue.width(COLUMNS))[..., out.column :]
 
 
 def _room(x: Operand, epilogue: Epilogue, to: Store, dtype: torch.dtype) -> Destination:
     column = 0 if epilogue.activation is None else FIRST_COLUMN
-    return to.allocate(x.data, (1, TOKENS, column + COLUMNS), dtype)._replace(column=column)
+    return to.allocate(x.data, (1, TOKENS, column + epilogue.width(COLUMNS)), dtype)._replace(column=column)

@@ -113,7 +113,7 @@ def test_our_16_bit_attention_takes_the_place_of_diffusers(twins, monkeypatch):
         assert error(run(twins.ours, twins.inputs), expected) < 1e-5
         traced = torch.compile(twins.ours, fullgraph=True, backend="eager")
         assert error(run(traced, twins.inputs), expected) < 1e-5
-    monkeypatch.setattr("surgery.engine.run.attention", None)
+    monkeypatch.setattr("surgery.engine.run.attend", None)
     for chosen in (sdpa_kernel(SDPBackend.MATH), diffusers.attention_backend("_native_math")):
         with chosen:
             assert error(run(twins.ours, twins.inputs), expected) < 1e-5
@@ -137,7 +137,7 @@ def test_our_16_bit_attention_steps_aside_for_a_chosen_back_end(folder, monkeypa
     inputs = inputs_of(folder, device="cuda", dtype=torch.bfloat16)
     ours = [run(model, inputs) for _ in range(3)][-1]  # recorded by now
     assert "attention, hopper kernel" in surgery.explain(model)
-    monkeypatch.setattr("surgery.engine.run.attention", lambda *_: pytest.fail("our kernel ran"))
+    monkeypatch.setattr("surgery.engine.run.attend", lambda *_: pytest.fail("our kernel ran"))
     for chosen in (sdpa_kernel(SDPBackend.MATH), diffusers.attention_backend("_native_math")):
         with chosen:
             assert 0 < error(run(model, inputs), ours) < 0.03

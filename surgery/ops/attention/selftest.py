@@ -1,6 +1,6 @@
 """The self-tests of sparse attention and of shared heads. Each raises `KernelError`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,25 +32,14 @@ def sparse_kernels(
     sharing: int = 1,
 ) -> None:
     kernel = backend(kind, device, head_dim, lengths, True)
-    _verify(sparse_checks(kernel, dtype, kind, head_dim, lengths, sharing), device)
+    selftest.verify_all(sparse_checks(kernel, dtype, kind, head_dim, lengths, sharing), device)
 
 
 @rehearsal.self_test
 def shared_heads(
     device: torch.device, dtype: torch.dtype, kind: str, head_dim: int, lengths: bool, sharing: int
 ) -> None:
-    _verify(shared_head_checks(dtype, kind, head_dim, lengths, sharing), device)
-
-
-def _verify(checks: Iterable[Check], device: torch.device) -> None:
-    with (
-        torch.device("cpu"),
-        torch.no_grad(),
-        torch.cuda.device(device),
-        torch.autocast("cuda", enabled=False),
-    ):
-        for check in checks:
-            selftest.verify(check, device)
+    selftest.verify_all(shared_head_checks(dtype, kind, head_dim, lengths, sharing), device)
 
 
 def shared_head_checks(
