@@ -144,6 +144,13 @@ def _call(parser: argparse.ArgumentParser, title: str, draws: bool = True) -> No
         add("--seed", type=values.seed, default=0, metavar="N", help="default: 0")
 
 
+def _loras(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("LoRA (repeatable; on the Hub, owner/name/file.safetensors)").add_argument
+    lora: dict[str, Any] = dict(type=values.lora, action="append", default=[], metavar="FILE[:STRENGTH]")
+    add("--lora", **lora, help="for the transformer; of two experts, the high-noise one")
+    add("--lora-2", **lora, help="for the low-noise expert")
+
+
 def _check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("src", metavar="SRC", help=SOURCE)
     _reading(parser)
@@ -184,6 +191,7 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     add("--base", metavar="PIPELINE", help="a folder or Hub id that gives a single transformer the rest")
     add("--format", choices=FORMATS, help="for an unquantized source")
     _call(parser, "the request")
+    _loras(parser)
 
 
 def _doctor(parser: argparse.ArgumentParser) -> None:
@@ -236,11 +244,7 @@ def _warm(parser: argparse.ArgumentParser) -> None:
 
 
 def _pipeline(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("LoRA (repeatable; on the Hub, owner/name/file.safetensors)").add_argument
-    lora: dict[str, Any] = dict(type=values.lora, action="append", default=[], metavar="FILE[:STRENGTH]")
-    add("--lora", **lora, help="for the transformer; of two experts, the high-noise one")
-    add("--lora-2", **lora, help="for the low-noise expert")
-
+    _loras(parser)
     add = parser.add_argument_group("execution").add_argument
     add("--device", help="default: the GPU if there is one; under torchrun, this rank's")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")

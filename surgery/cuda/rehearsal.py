@@ -96,7 +96,7 @@ def gpu_for(index: int) -> int:
 
 def device_of(x: Tensor) -> torch.device:
     """Likewise, for its `device`."""
-    return torch.device("cuda", current.gpu) if current.launching else x.device
+    return torch.device("cuda", gpu_for(x.get_device())) if current.launching else x.device
 
 
 @dataclass(frozen=True)

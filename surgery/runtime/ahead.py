@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,15 +24,18 @@ from surgery.runtime.loaded import loaded, model_dtype
 _SIDES = (64, 192)
 
 
-def compile_ahead(model: Any, device: torch.device) -> None:
+def compile_ahead(model: Any, device: torch.device, kept_in_fp32: Sequence[str]) -> None:
     """`model` has its modules, and need not have weights. It is not changed, and nothing runs on the GPU."""
     if device.type == "cuda":
         gpu = torch.cuda.current_device() if device.index is None else device.index
-        rehearsal.run(gpu, _rehearse, model, gpu)
+        rehearsal.run(gpu, _rehearse, model, gpu, kept_in_fp32)
 
 
-def _rehearse(model: Any, gpu: int) -> None:
+def _rehearse(model: Any, gpu: int, kept_in_fp32: Sequence[str]) -> None:
     twin, options = _cut_down(model), loaded(model).options.changed(cuda_graph=False, weights="packed")
+    for path, parameter in twin.named_parameters():  # as diffusers will load them
+        if parameter.is_floating_point() and not set(kept_in_fp32).isdisjoint(path.split(".")):
+            parameter.data = parameter.data.float()
     if (name := loaded(model).plan.family) is None:
         _place(twin, options, gpu)
         _rehearse_layers(twin, options, gpu)

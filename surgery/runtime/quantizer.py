@@ -94,9 +94,10 @@ class SurgeryQuantizer(DiffusersQuantizer):
         from surgery.runtime.ahead import compile_ahead
         from surgery.runtime.swap import swap_modules
 
-        swap_modules(model, self.plan, self.options, kwargs.get("keep_in_fp32_modules") or ())
+        kept_in_fp32 = kwargs.get("keep_in_fp32_modules") or ()
+        swap_modules(model, self.plan, self.options, kept_in_fp32)
         if isinstance(places := kwargs.get("device_map"), dict) and places.get("", "disk") != "disk":
-            compile_ahead(model, torch.device(places[""]))
+            compile_ahead(model, torch.device(places[""]), kept_in_fp32)
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
         if missing_keys:  # diffusers would only warn, and leave them on the meta device

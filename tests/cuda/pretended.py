@@ -13,7 +13,7 @@ import torch
 from surgery.cuda import background, builds, driver, nvrtc, rehearsal
 from surgery.engine import replay
 from surgery.errors import KernelError
-from surgery.ops import registry, selftest
+from surgery.ops import registry, selftest, selftest_variants
 from surgery.runtime import ahead
 
 _REAL = SimpleNamespace(
@@ -104,6 +104,7 @@ def pretended(request, stand_in, monkeypatch, tmp_path):
         with gpu.holding_tensors(False), torch.no_grad():  # a self-test makes its inputs on the CPU
             yield
 
+    small = dict(TOKENS=16, WIDTH=384, COLUMNS=384)
     sizes = dict(multi_processor_count=132, shared_memory_per_multiprocessor=228 * 1024)
     properties = {gpu.device.index: SimpleNamespace(major=capability // 10, minor=capability % 10, **sizes)}
     monkeypatch.setenv("SURGERY_CACHE", str(tmp_path / "cache"))
@@ -127,7 +128,8 @@ def pretended(request, stand_in, monkeypatch, tmp_path):
         select.agreement: dict(require=lambda *arguments: None),
         tuning: dict(measure=measure, _choices={}),
         cublas: dict(run=lambda product, out: None),
-        selftest: dict(verify=verify, _plainly=plainly, TOKENS=16, WIDTH=384, COLUMNS=384, KEYS=200),
+        selftest: dict(verify=verify, _plainly=plainly, KEYS=200, **small),
+        selftest_variants: small,
         rehearsal: dict(device_of=lambda x, real=rehearsal.device_of: gpu.device if x.is_cuda else real(x)),
         replay: dict(pays=lambda x: False),
     }.items():

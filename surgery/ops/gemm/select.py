@@ -110,7 +110,7 @@ def _rehearse_all(request: _Request, kernel: str, timed: bool, call: Call) -> No
     methods = _choice(request, kernel, timed).methods
     default = methods[tuning.DEFAULT]
     if isinstance(default.tiling, hopper.Tiling):
-        tilings = [default.tiling._replace(tokens=tokens) for tokens in reversed(range(64, 257, 16))]
+        tilings = [default.tiling._replace(tokens=tokens) for tokens in reversed(hopper.TILE_TOKENS)]
         _rehearse(call, [default._replace(tiling=tiling) for tiling in tilings])
     if timed or not isinstance(default.tiling, hopper.Tiling):
         _rehearse(call, list(methods.values()))
