@@ -34,24 +34,18 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._arguments = _arguments_of(function, "", False)
         self._leaves = list(_leaves(self._arguments))
-        names = [leaf.name for leaf in self._leaves]
-        tensors = [leaf.name for leaf in self._leaves if leaf.kind is Tensor]
-        layout = (
-            "{0} is None or ({0}.shape, {0}.is_contiguous() or {0}.stride(), {0}.dtype, {0}.get_device())"
-        )
-        key = ", ".join(layout.format(name) if name in tensors else name for name in names)
-        addresses = [f"{name}_at" for name in tensors]
-        self.flatten = self._define("flatten", f"return {', '.join(names)},")
+        names, addresses = [leaf.name for leaf in self._leaves], _addresses(self._arguments)
+        self.flatten = self._define("flatten", *_unpacking(self._arguments), f"return {', '.join(names)},")
         self.describe = self._define(
             "describe",
-            *(f"{name}_at = 0 if {name} is None else {name}.data_ptr()" for name in tensors),
-            f"return ({key},), (0, {', '.join(addresses)}), ({' | '.join(addresses)}) & 15",
+            *_describing(self._arguments),
+            f"return {_key(self._arguments)}, (0, {', '.join(addresses)}), ({' | '.join(addresses)}) & 15",
         )
 
     def _define(self, name: str, *body: str) -> Callable[..., Any]:
         head = f"def {name}({', '.join(argument.name for argument in self._arguments)}):"
         scope: dict[str, Any] = {"__name__": __name__}
-        exec("\n    ".join([head, *_unpacking(self._arguments), *body]), scope)
+        exec("\n    ".join([head, *body]), scope)
         return scope[name]
 
     def tensors(self, *arguments: Any) -> list[Tensor | None]:
@@ -93,6 +87,31 @@ def _unpacking(arguments: tuple[_Argument, ...]) -> Iterator[str]:
             absent = f"{(None,) * len(fields)} if {name} is None else " * optional
             yield f"{', '.join(field.name for field in fields)}, = {absent}{name}"
             yield from _unpacking(fields)
+
+
+def _describing(arguments: tuple[_Argument, ...]) -> Iterator[str]:
+    """Replaces each tensor and record by its part of the key. An absent record costs one test."""
+    for argument in arguments:
+        name, kind, optional, fields = argument
+        if fields:
+            unpacked = f"{', '.join(field.name for field in fields)}, = {name}"
+            lines = [unpacked, *_describing(fields), f"{name} = {_key(fields)}"]
+        elif kind is Tensor:
+            layout = "{0} = {0}.shape, {0}.is_contiguous() or {0}.stride(), {0}.dtype, {0}.get_device()"
+            lines = [f"{name}_at = {name}.data_ptr()", layout.format(name)]
+        else:
+            continue
+        if optional:
+            yield from (f"if {name} is None: {' = '.join([*_addresses((argument,)), '0'])}", "else:")
+        yield from (f"{'    ' * optional}{line}" for line in lines)
+
+
+def _key(arguments: tuple[_Argument, ...]) -> str:
+    return f"({', '.join(argument.name for argument in arguments)},)"
+
+
+def _addresses(arguments: tuple[_Argument, ...]) -> list[str]:
+    return [f"{leaf.name}_at" for leaf in _leaves(arguments) if leaf.kind is Tensor]
 
 
 def _rebuilt(arguments: tuple[_Argument, ...], flat: Iterator[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from surgery.cuda import driver
 from surgery.cuda.launch import Function
 from surgery.cuda.nvrtc import Kernel
 from surgery.errors import KernelError
-from surgery.ops import activation, attention, expand, gemm, norm, qk
+from surgery.ops import activation, attention, expand, gated, gemm, key_places, norm, qk
 from surgery.ops.attention.problem import Problem
 from surgery.ops.records import PLAIN
 from tests.cuda.stand_in import DEVICE, stand_in
@@ -20,6 +20,7 @@ from tests.ops.gemm_cases import added_to, make_case, make_low_rank, move
 pytest.importorskip("triton")
 __all__ = ["stand_in"]
 BF16 = torch.bfloat16
+OPS = (activation, gated, norm, qk, key_places, attention, gemm)
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def launch(stand_in, monkeypatch):
     monkeypatch.setattr(Function, "__init__", noting)
     monkeypatch.setattr(Kernel, "on", on)
     monkeypatch.setattr(attention, "backend", lambda *_: "hopper")
-    for module in (activation, attention, gemm, norm, qk):
+    for module in OPS:
         monkeypatch.setattr(module._op, "prepared", {})
     with driver.made_current(DEVICE):  # a launch is reused only on the current device
         yield launch
@@ -67,18 +68,31 @@ def cases():
         make_case(("e4m3", "fp8"), (2, 9, 128), 256, BF16),
         make_low_rank(2, 9, 256, 8, 1, BF16),
     )
+    picked, places = modulation(2, 3, 256)._replace(picks=torch.ones(2, 9).long()), torch.ones(2, 12).int()
     return {
         activation: (x, added_to(x, rows, 5), None, nvfp4),
-        norm: (x, norm.Norm("rms_norm", 1e-6, normal(256).float(), None, rows, 3, 4), nvfp4),
-        qk: (x, qk.QKNorm(normal(128), 1e-6, 128, table, table, scales, 1), codes, 3, x, normal(2, 12, 256)),
+        norm: (
+            x,
+            norm.Norm("rms_norm", 1e-6, normal(256).float(), None, picked, 3, 4, stream=normal(2, 9, 256)),
+            nvfp4,
+        ),
+        gated: ("silu", normal(2, 9, 512), None, nvfp4),
+        key_places: (normal(2, 9) > 0, key_places.KeyPlaces(places, lengths)),
+        qk: (
+            x,
+            qk.QKNorm(normal(128), 1e-6, 128, table, table, scales, 1),
+            codes,
+            3,
+            x,
+            normal(2, 12, 256),
+            places,
+        ),
         attention: (Problem(x, x, x, 128, key_lengths=lengths), nvfp4),
         gemm: (*product, low_rank, added_to(x, rows, 2), dense, None, BF16, "hopper", False),
     }
 
 
-@pytest.mark.parametrize(
-    "module", [activation, norm, qk, attention, gemm], ids=lambda module: module.__name__
-)
+@pytest.mark.parametrize("module", OPS, ids=lambda module: module.__name__)
 def test_every_address_follows_the_new_tensors(launch, module):
     first, second = (move(cases()[module], "cpu") for _ in range(2))
     before, _ = launch(module, *first)
