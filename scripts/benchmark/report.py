@@ -55,7 +55,7 @@ LISTS = {
 LISTS["requests"] = ("Whole requests of four steps: seconds", "text steps decoder rest seconds speedup")
 # Those that a run with --tiny leaves out.
 NAMED_LISTS = {
-    "startup": ("Start-up", "load_seconds seconds new_size_seconds process_seconds cores"),
+    "startup": ("Start-up", "import_seconds load_seconds seconds new_size_seconds process_seconds cores"),
     "soak": (
         "Soak",
         "requests wrong python_objects_growth host_mb_growth device_mb_growth reserved_mb_growth",

@@ -3,6 +3,7 @@
 Run as a module, this is such a process.
 """
 
+import importlib
 import os
 import subprocess
 import sys
@@ -76,12 +77,15 @@ def measure(folder: str, device_name: str, shrink: str, out: str) -> None:
     device, load = torch.device(device_name), surgery.load_transformer
     torch.ones(1, device=device).item()
     start = time.perf_counter()
+    importlib.import_module("diffusers.models.transformers")  # which loading would do, so it counts
+    imported = time.perf_counter()
     model = load(folder, device=device)
     timing.synchronize(device)
     loaded = time.perf_counter()
     output = step(model, models.step_inputs(model, models.CASES[CASE].shrunk(int(shrink))))
     timing.synchronize(device)
-    record: Record = {"seconds": time.perf_counter() - start, "load_seconds": loaded - start}
+    record: Record = {"seconds": time.perf_counter() - start, "import_seconds": imported - start}
+    record["load_seconds"] = loaded - imported
 
     def request(inputs: dict[str, torch.Tensor]) -> tuple[float, torch.Tensor]:
         begin, outputs = time.perf_counter(), []

@@ -38,7 +38,8 @@ def parts(family: str, settings: Settings) -> dict[str, Any]:
         vae = diffusers.AutoencoderKL(
             down_block_types=("DownEncoderBlock2D",) * 4,
             up_block_types=("UpDecoderBlock2D",) * 4,
-            block_out_channels=(32,) * 4 if settings.tiny else (128, 256, 512, 512),
+            block_out_channels=(8,) * 4 if settings.tiny else (128, 256, 512, 512),
+            norm_num_groups=2 if settings.tiny else 32,
             layers_per_block=1 if settings.tiny else 2,
             latent_channels=16,
             sample_size=1024,
