@@ -30,7 +30,11 @@ class ScaleShiftTable(nn.Module):
     @property
     def scale_shift_table(self) -> Tensor:
         bits = self.modulation_bits
-        return decoded(self._unfolded, (*self.leading, *bits.shape), torch.float32, bits.device)
+        return decoded(self._unfolded, (*self.leading, *bits.shape), self.table_dtype(), bits.device)
+
+    def table_dtype(self) -> torch.dtype:
+        """Stock code takes the dtype of its activations from that of the table, unless it casts them."""
+        return torch.float32
 
     def _unfolded(self) -> Tensor:
         table = formats.from_bits(self.modulation_bits).clone()

@@ -41,6 +41,10 @@ def block(
 
 class Table(ScaleShiftTable):
     scale_rows = (0, 3)
+    ff: Any
+
+    def table_dtype(self) -> torch.dtype:
+        return self.ff.down.weight.dtype
 
 
 class CountsFromOne(nn.Module):

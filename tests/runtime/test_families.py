@@ -6,12 +6,13 @@ import copy
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_leaves
 
 import surgery
 from surgery.checkpoint.check import check
 from surgery.engine import replay
 from surgery.runtime import fused
-from surgery.runtime.adopt import binding_of
+from surgery.runtime.adopt import BoundBlock, binding_of
 from surgery.runtime.linear import MergedSlice, PackedLinear
 from surgery.runtime.loaded import loaded
 from surgery.verify.inputs import random_inputs
@@ -58,6 +59,24 @@ def test_fused_unfused_and_stock_code_equal_the_stock_class(export, name):
     for path, linear in model.named_modules():
         if isinstance(linear, MergedSlice):
             assert_same(linear.weight.clone(), twin.get_submodule(path).weight)
+
+
+@every_model
+def test_stock_code_keeps_a_16_bit_stream(export, device, name):
+    dtype = torch.float16 if FUSED.index(name) % 2 else BF16
+    model, call = (
+        load(export(name), device=device, dtype=dtype, activations="bf16"),
+        inputs(name, device, dtype),
+    )
+    expected, streams = outputs(model, call), set()
+
+    def note(module, args, result):
+        if isinstance(module, BoundBlock):
+            streams.update(x.dtype for x in tree_leaves(result))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        assert cosine(outputs(model, call), expected) > 0.9995
+    assert streams == {dtype}
 
 
 @every_model

@@ -35,17 +35,16 @@ def tiny_model(kind, **config):
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*runs, but")
-def test_a_controlnet_that_borrows_from_the_transformer(export, tmp_path):
+@pytest.mark.parametrize("name", ["z_image_generic", "z_image"])
+def test_a_controlnet_that_borrows_from_the_transformer(export, tmp_path, name):
     """It has to be calibrated with the borrowed modules in place, so its export holds them too."""
-    stock = dict(transformer=stock_twin(export("z_image_generic")))
+    stock = dict(transformer=stock_twin(export(name)))
     config = dict(dim=128, n_heads=1, n_kv_heads=1, n_refiner_layers=1, control_in_dim=16)
     config |= dict(control_layers_places=[0], control_refiner_layers_places=[0])
     controlnet = tiny_model(diffusers.ZImageControlNetModel, **config)
     layers = [path for path, module in controlnet.named_modules() if type(module) is torch.nn.Linear]
     stock["controlnet"] = controlnet.from_transformer(controlnet, stock["transformer"])
-    exports = dict(
-        transformer=export("z_image_generic"), controlnet=export_as_fp8(controlnet, tmp_path / "c", layers)
-    )
+    exports = dict(transformer=export(name), controlnet=export_as_fp8(controlnet, tmp_path / "c", layers))
     absent = ("vae", "text_encoder", "tokenizer")
     folder = pipeline_folder(tmp_path / "source", "ZImageControlNetPipeline", absent, **exports)
 
