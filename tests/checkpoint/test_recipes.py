@@ -105,6 +105,7 @@ def test_a_config_that_no_recipe_describes_is_left_to_its_class(name, change, wo
     [
         ("z_image", dict(norm_eps=2), "between 0 and 1"),
         ("z_image", dict(t_scale="fast"), "t_scale"),
+        ("z_image", dict(axes_lens=[33, 8, 8]), "axes_lens"),
         ("flux2_dev", dict(rope_theta=-1), "positive"),
         ("flux2_dev", dict(mlp_ratio=float("inf")), "cannot be built"),
         ("flux2_dev", dict(axes_dims_rope=[32, 32, 32, 16]), "does not add up"),
