@@ -101,11 +101,12 @@ def explain_decoder(vae: Any) -> str:
     else:
         first, *others = (_NAMES[dtype] for dtype in PRECISIONS[vae.dtype])
         text = f"fused decoder in {first}" + "".join(f", or in {name} past that range" for name in others)
+        text += "; but the VAE has been given a decode() that may not reach it" * ("decode" in vars(vae))
     return f"{kind}: {text}" + f"\nlast call: {choice.last}" * bool(choice.last)
 
 
 def _choice_of(vae: Any) -> Choice | None:
-    return getattr(vae, "_surgery", None)
+    return vae._surgery if "_surgery" in vae.__dict__ else None
 
 
 @functools.cache
@@ -171,6 +172,8 @@ def _obstacle_of_the_call(vae: Any, z: Tensor) -> str | None:
         return "the latents are not in the VAE's dtype"
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (z, *vae.parameters())):
         return "gradients are needed; decode under torch.no_grad() if they are not"
+    if torch.jit.is_tracing() or torch.autograd.forward_ad.unpack_dual(z).tangent is not None:
+        return "the call is traced, or differentiated in forward mode"
     if z.is_cuda and torch.cuda.is_current_stream_capturing():
         return "a CUDA graph is being captured"
     return None

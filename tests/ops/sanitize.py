@@ -93,7 +93,7 @@ def gates_and_masks(device):
         how = QKNorm(weight[:128].float(), 1e-6, 128, table, None if rope == "complex" else table)
         qk_norm(
             x,
-            how._replace(rope=rope, turned=turned, origin=3),
+            how._replace(rope=rope, turned=turned, origin=3, weight_offset=1),
             x.new_empty(2, 80, 384),
             3,
             x,

@@ -193,8 +193,18 @@ def test_an_attention_mask(export):
         stock_twin(export(FLUX)),
         inputs_of(export(FLUX)),
     )
-    mask = {"joint_attention_kwargs": {"attention_mask": (torch.arange(128) > 20).view(1, 1, 1, -1)}}
-    assert_same(run(ours, inputs, **mask), run(stock, inputs, **mask))
+
+    def masked(model, mask):
+        return run(model, inputs, joint_attention_kwargs={"attention_mask": mask})
+
+    padding = (torch.arange(128) > 20).view(1, 1, 1, -1)
+    expected = masked(stock, padding)
+    assert_same(
+        masked(ours, padding.expand(-1, -1, 128, -1)), expected
+    )  # a mask for each query runs in 16 bits
+    assert 1e-5 < error(masked(ours, padding), expected) < 0.3 * error(run(stock, inputs), expected)
+    surgery.configure(ours, attention="bf16")
+    assert_same(masked(ours, padding), expected)
     with pytest.warns(UserWarning, match="colour"):
         run(ours, inputs, joint_attention_kwargs={"colour": 1})
 
