@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from . import uncalibrated
+from . import decoders, uncalibrated
 from .models import CASES
 from .peers import PEERS
 from .results import Key, Record, Results
@@ -80,6 +80,16 @@ def _families(results: Results) -> Iterator[Target]:
         yield Target(f"{model}: NVFP4's time / FP8's", against(model, "default", "nvfp4"), "<=", 1.08)
 
 
+def _sparse(results: Results) -> Iterator[Target]:
+    for case, bounds in (("wan_32760", (1.40, 1.55)), ("wan_75600", (1.80, 2.05))):
+        speedup = results.value("sparse", case, "0.25", "speedup")
+        for label, bound in zip(("", "aim, "), bounds, strict=True):
+            yield Target(f"{case}: {label}a quarter of the keys / dense INT8", speedup, ">=", bound)
+    for density, bound in (("0.5", 34), ("0.25", 29.5), ("0.125", 25)):
+        psnr = results.value("sparse", "scenes-wan", density, "psnr")
+        yield Target(f"scenes-wan at a density of {density}: dB", psnr, ">=", bound)
+
+
 def targets(results: Results) -> Iterator[Target]:
     value = results.value
 
@@ -89,6 +99,7 @@ def targets(results: Results) -> Iterator[Target]:
 
     yield _no_row_is_slower(results)
     yield from _families(results)
+    yield from _sparse(results)
     for case, bound in (("flux_2048", 1.10), ("flux_1024", 1.10), ("flux_512", 1.10), ("wan_32760", 1.05)):
         yield speedup(case, "default", ["default"], "torchao_fp8", bound)
     yield Target("flux_512: launches not replayed, ms", step_ms(results, "flux_512", ["no_replay"]), "<=", 45)
@@ -152,3 +163,4 @@ def targets(results: Results) -> Iterator[Target]:
     yield Target("convert to fp8 / (cp + sync)", value("convert", "flux", "to fp8, cpu", "ratio"), "<=", 4)
     yield Target("convert to fp8: peak, GB", value("convert", "flux", "to fp8, cpu", "peak_gb"), "<=", 3)
     yield Target("surgery --help, seconds", value("convert", "surgery --help", "start", "seconds"), "<=", 0.5)
+    yield from (Target(*each) for each in decoders.targets(results))

@@ -15,8 +15,13 @@ def listed_components(index: dict[str, Any]) -> dict[str, list[Any]]:
     return {
         name: entry
         for name, entry in index.items()
-        if not name.startswith("_") and isinstance(entry, list) and entry != [None, None]
+        if not name.startswith("_") and isinstance(entry, list) and not _is_numbers_or_nothing(entry)
     }
+
+
+def _is_numbers_or_nothing(entry: list[Any]) -> bool:
+    """A setting may be a list too, such as the layers that Krea 2 takes from its text encoder."""
+    return entry == [None, None] or (bool(entry) and all(type(item) in (int, float) for item in entry))
 
 
 def convertible_components(index: dict[str, Any]) -> list[str]:

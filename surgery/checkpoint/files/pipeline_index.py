@@ -10,6 +10,7 @@ from surgery.checkpoint.files.documents import brief, read_json
 from surgery.checkpoint.findings import Findings, UnsoundCheckpoint, fault
 
 CORRECT = "Correct the entry, or restore the file that came with the pipeline."
+_PLAIN_TYPES = ("None", "Any", "List", "Tuple", "Sequence")
 _RENAMED = "Transformer2DModel"  # diffusers builds another class in its place
 
 
@@ -89,8 +90,8 @@ def _check_arguments(
                 findings.add("warning", file, None, cause, f"Rename it `{close[0]}`." if close else CORRECT)
             continue
         expected = takes[name].expectation(value)
-        is_component = any(kind[0].isupper() and kind not in ("None", "Any") for kind in takes[name].types)
-        if is_component and not isinstance(value, list):
+        is_component = any(kind[0].isupper() and kind not in _PLAIN_TYPES for kind in takes[name].types)
+        if is_component and name not in listed and value != [None, None]:
             expected = "[library, class] or [null, null]"
         if expected:
             findings.add(
