@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import diffusers
 import torch
@@ -73,6 +72,8 @@ def _record(results: Results, case: str, measure_all: Callable[[], dict[str, Rec
 
 def measure(settings: Settings, model: Any, inputs: dict[str, Tensor]) -> dict[str, Record]:
     """`model` has INT8 attention. The densities take turns, so that a drift of the clock spares none."""
+    from .sparse_detail import detail_kept  # a baseline's worker imports this module, and has other ops
+
     device, call = settings.device, functools.partial(step, model, inputs)
     surgery.configure(model, attention_min_tokens=0 if settings.tiny else None)
     details, timed, peaks = {}, defaultdict(list), {}
@@ -88,7 +89,7 @@ def measure(settings: Settings, model: Any, inputs: dict[str, Tensor]) -> dict[s
 
     for density in ROWS.values():
         surgery.configure(model, attention_density=density)
-        details[density] = _detail_kept(call, 0 if settings.tiny else models.LONG_TOKENS)
+        details[density] = detail_kept(call, 0 if settings.tiny else models.LONG_TOKENS)
     timers = [functools.partial(timer, density) for density in ROWS.values()]
     records = dict(zip(ROWS, turns.take_turns(timers, once=device.type != "cuda"), strict=True))
 
@@ -116,38 +117,6 @@ def measure(settings: Settings, model: Any, inputs: dict[str, Tensor]) -> dict[s
             ]
         records[row] = checked(record, *checks)
     return records
-
-
-def _detail_kept(call: Callable[[], Tensor], tokens: int) -> float | None:
-    """Runs a step, and judges its first sparse attention of `tokens` or more. A self-test's has fewer.
-
-    With random weights a step hardly depends on its attention, so that is checked by itself. Detail is the
-    cosine of the sparse and the dense result, less the latter's mean over tokens. A share `d` of unrelated
-    keys gives the root of `d`, and a wrong or misplaced result gives about zero.
-    """
-    from surgery.ops import attention  # a baseline's worker imports this module, and has other ops
-    from surgery.ops.records import DENSE
-
-    kept, choose = [], attention._op.on
-
-    def noting(x: Tensor) -> Callable[..., None]:
-        def launch(problem: Any, out: Any) -> None:
-            choose(x)(problem, out)
-            if problem.sparsity is not None and not kept and problem.q.shape[1] >= tokens:
-                kept.append(None)
-                both = (problem, problem._replace(sparsity=None))
-                span = slice(problem.sparsity.start, problem.sparsity.stop)
-                found, dense = (
-                    attention.attention(each, DENSE).values[:, span, :512].float() for each in both
-                )
-                mean = dense.mean(1, keepdim=True)
-                kept[0] = timing.cosine(found - mean, dense - mean)
-
-        return launch
-
-    with mock.patch.object(attention._op, "on", noting):
-        call()
-    return next(iter(kept), None)
 
 
 def minimax_h3(settings: Settings, results: Results) -> None:

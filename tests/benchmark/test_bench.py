@@ -112,7 +112,7 @@ def test_leaving_out_the_peers_adds_no_row(tmp_path):
 def test_only_the_kernel_sections_import_the_packages_insides():
     allowed = {"surgery", "surgery.formats", "surgery.resources", "surgery.verify.sites"}
     for path in (ROOT / "scripts" / "bench.py", *(ROOT / "scripts" / "benchmark").glob("*.py")):
-        if path.name not in ("kernels.py", "attention.py", "sparse_stages.py"):
+        if path.name not in ("kernels.py", "attention.py", "sparse_stages.py", "sparse_detail.py"):
             text = path.read_text().replace("from surgery import formats", "")
             imported = set(re.findall(r"^\s*(?:from|import) (surgery[\w.]*)", text, re.MULTILINE))
             assert imported <= allowed, path

@@ -54,7 +54,8 @@ def compare_sparse(model, call, kind):
         return found, [each for each in calls if each.sparsity and each.k.shape[1] < 1000]  # no self-test's
 
     alone, whole = results()
-    model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
+    plan = model._cp_plan or diffusers.FluxTransformer2DModel._cp_plan  # which fits Chroma, a generic class
+    model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2), cp_plan=plan)
     found, halves = results()
     noise = error(found["16"], alone["16"])
     assert noise < (0.02 if alone["16"].is_cuda else 1e-5), noise
@@ -73,7 +74,7 @@ def compare_sparse(model, call, kind):
 
 
 def compare_all_sparse(device, with_scales):
-    subjects = [(name, "int8") for name in ("wan", "flux2", "qwen_image", "minimax_h3")]
+    subjects = [(name, "int8") for name in ("wan", "flux2", "chroma", "qwen_image", "minimax_h3")]
     for name, kind in [*subjects, ("flux", "fp8" if HAS_FP8 else "int8")]:
         call = sparse.inputs(name, device)
         if kind == "int8":

@@ -27,11 +27,11 @@ def torchrun(module, *arguments, cwd=ROOT, gpu=False):
 def test_two_ulysses_ranks_agree_with_one(export):
     folders = [export(name) for name in ("wan_i2v", "wan_ti2v", "flux_nvfp4_fp8attn")]
     out = torchrun("tests.runtime.ranks", "cpu", *folders)
-    assert out.count("agrees:") == 2 * len(folders) and out.count("sparse too:") == 2 * 5
+    assert out.count("agrees:") == 2 * len(folders) and out.count("sparse too:") == 2 * 6
 
 
 @pytest.mark.gpu
 def test_two_ulysses_ranks_on_one_gpu(export):
     out = torchrun("tests.runtime.ranks", "cuda", export("flux_nvfp4_fp8attn"), gpu=True)
     print(out)
-    assert out.count("sparse too:") == 2 * 5
+    assert out.count("sparse too:") == 2 * 6

@@ -75,6 +75,8 @@ def test_the_table_names_real_classes_and_every_family():
         ("qwen_image", [AFTER_TEXT]),
         ("krea2", [AFTER_TEXT]),
         ("sd3", [ALL] * 3),
+        ("chroma", [AFTER_TEXT]),
+        ("hunyuan_video", [ALL]),
         ("z_image", [ALL]),
         ("minimax_h3", [(TEXT + 8, TEXT + 8 + PICTURE)]),
     ],

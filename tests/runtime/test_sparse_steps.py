@@ -258,7 +258,7 @@ def test_a_joined_sequence_of_the_same_length_with_more_text(monkeypatch):
     assert sparse.spans(model, call | longer)[-1] == (TEXT + 64, TEXT + sparse.PICTURE)
 
 
-@pytest.mark.parametrize("name", ["wan", "flux2"])
+@pytest.mark.parametrize("name", ["wan", "chroma"])
 def test_graphs(name, device):
     model, call = sparse.build(name, device, dense_steps=0.5), sparse.inputs(name, device)
     expected = both_kinds_of_step(model, call)
@@ -269,11 +269,10 @@ def test_graphs(name, device):
     assert len(model.forward.graphs.steps) == 2
 
 
-@pytest.mark.parametrize(("name", "whole"), [("wan", False), ("flux2", True)])
+@pytest.mark.parametrize(("name", "whole"), [("wan", False), ("chroma", True)])
 def test_compiled_code_has_one_form_for_each_kind_of_step(name, whole):
     torch.compiler.reset()
-    smaller = dict(num_layers=1) if whole else {}  # the block that is left sparse gets one joined sequence
-    model, call = sparse.build(name, config=smaller, dense_steps=0.5), sparse.inputs(name)
+    model, call = sparse.build(name, dense_steps=0.5), sparse.inputs(name)
     expected, counter = both_kinds_of_step(model, call), CompileCounterWithBackend("eager")
     (model.compile if whole else model.compile_repeated_blocks)(fullgraph=True, backend=counter)
     assert_equal_steps(both_kinds_of_step(model, call), expected)

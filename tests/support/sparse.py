@@ -78,6 +78,22 @@ MODELS = {
     "ltx2": larger(
         "ltx2", hidden_states=lambda noise: noise(PICTURE, 16), height=lambda _: 12, width=lambda _: 12
     ),
+    "chroma": (
+        "ChromaTransformer2DModel",
+        heads(1, 128)
+        | dict(num_layers=1, num_single_layers=1, joint_attention_dim=64)
+        | dict(approximator_hidden_dim=32, approximator_layers=1),
+        lambda noise: {key: x for key, x in flux_inputs(noise).items() if key != "pooled_projections"},
+    ),
+    "hunyuan_video": (
+        "HunyuanVideoTransformer3DModel",
+        heads(1, 128)
+        | dict(num_layers=1, num_single_layers=1, num_refiner_layers=1, mlp_ratio=1, guidance_embeds=False)
+        | dict(text_embed_dim=64, pooled_projection_dim=32),
+        lambda noise: (
+            wan_inputs(noise) | dict(encoder_attention_mask=padding_mask(), pooled_projections=noise(32))
+        ),
+    ),
     "qwen_image": (
         "QwenImageTransformer2DModel",
         heads(1, 128) | dict(num_layers=2, joint_attention_dim=48),
