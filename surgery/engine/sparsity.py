@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,31 @@ from surgery.ops.attention.problem import Sparsity
 
 # With fewer keys than this, ordering and choosing blocks would eat most of what they save.
 MIN_SPARSE_TOKENS = 8192
+
+
+Arguments = dict[str, Any]  # of the model's call, by name
+
+
+class TokenOrder(NamedTuple):
+    """Which of a class's modules attend among the picture, and where its text stands."""
+
+    stacks: tuple[str, ...]  # in the order in which they run
+    attentions: tuple[str, ...]  # by their names in a block
+    text: str = "absent"  # or "first", or "last"
+    # The picture's tokens, for modules that get one joined sequence. Without it, they get the two streams
+    # apart, or else the picture alone.
+    picture_tokens: Callable[[Arguments], int | None] | None = None
+    # For a class that places its tokens by index: the same call, with the picture in one piece.
+    rearranged: Callable[[Arguments], Arguments] | None = None
+
+
+def rows_of_input(call: Arguments) -> int:
+    return call["hidden_states"].shape[1]
+
+
+TEXT_FIRST = TokenOrder(
+    ("transformer_blocks", "single_transformer_blocks"), ("attn",), "first", rows_of_input
+)
 
 
 class ModelCall:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery.engine.sparsity import TokenOrder
 from surgery.errors import CheckpointError
 
 NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__))
@@ -38,6 +39,8 @@ class Family:
     sample_inputs: Callable[[Any, int, int, Callable[..., Tensor]], dict[str, Any]]
     # Values that make any config's model tiny. Loading runs that one, to compare its blocks with ours.
     tiny: Mapping[str, Any]
+    # For sparse attention, by the names of its model classes and of any that are built like them.
+    token_orders: Mapping[str, TokenOrder]
     # By the stock class of the modules that get them. A checkpoint's tables replace tensors that stock code
     # reads, so a table's owner needs one. Its `drop_folded()` removes that tensor, and returns the shape.
     mixins: Mapping[type, type] = field(default_factory=dict)

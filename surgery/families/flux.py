@@ -16,8 +16,10 @@ from diffusers.models.transformers.transformer_flux import (
 from torch import Tensor, nn
 
 from surgery import formats
+from surgery.engine.joint import joint_attention
 from surgery.engine.rope import Rope
 from surgery.engine.run import Run, broadcast, clipped
+from surgery.engine.sparsity import TEXT_FIRST
 from surgery.errors import OptionError
 from surgery.families import Block, Family, Parts
 from surgery.ops.records import Operand
@@ -40,7 +42,7 @@ def double_block(
     c_h = run.norm(c, c_rows, to=b.context_attn_in)
 
     if b.attn.module is None:
-        h, c_h = joint_attention(b, run, h, c_h, rope, extra)
+        h, c_h = joint_attention(b, run, h, c_h, rope, _mask_in(extra))
         x = run.output(h, b.attn_out, x, rows)
         c = run.output(c_h, b.context_attn_out, c, c_rows)
         from_adapter = []
@@ -59,20 +61,6 @@ def double_block(
     h = run.activate(h, b.context_ff_in, to=b.context_ff_hidden)
     c = run.output(h, b.context_ff_hidden, c, c_rows)
     return clipped(c), x + from_adapter[0] if from_adapter else x
-
-
-def joint_attention(
-    b: Parts, run: Run, h: Operand, c_h: Operand, rope: Rope | None, extra: dict[str, Any]
-) -> tuple[Operand, Operand]:
-    """Over [text, image]. Each norm writes its tokens of the joint tensors, so nothing is concatenated."""
-    q, k, v = run.project(h, b.attn_in)
-    c_q, c_k, c_v = run.project(c_h, b.context_attn_in)
-    tokens = c_k.shape[1], k.shape[1]
-    attn = b.attn.for_call(sum(tokens), _mask_in(extra), picture=tokens[1])
-    q = run.queries(attn, rope, norm_added_q=c_q, norm_q=q)
-    keys = run.keys_and_values(attn, rope, norm_added_k=(c_k, c_v), norm_k=(k, v))
-    c_y, y = run.attention(attn, q, keys).values.split_with_sizes(tokens, 1)
-    return run.store(y, to=b.attn_out), run.store(c_y, to=b.context_attn_out)
 
 
 def single_block(
@@ -131,7 +119,7 @@ def attention_module(
         return NotImplemented
     if encoder_hidden_states is None:
         return single_attention(b, run, h, image_rotary_emb, extra, to=None).values
-    h, c_h = joint_attention(b, run, h, Operand(encoder_hidden_states), image_rotary_emb, extra)
+    h, c_h = joint_attention(b, run, h, Operand(encoder_hidden_states), image_rotary_emb, _mask_in(extra))
     return run.output(h, b.attn_out, None), run.output(c_h, b.context_attn_out, None)
 
 
@@ -250,6 +238,7 @@ FAMILY = Family(
     mixins={FluxPosEmbed: RopeTables, AdaLayerNormZero: DoubleAdaLN, AdaLayerNormZeroSingle: SingleAdaLN},
     processors=(FluxAttnProcessor,),
     sample_inputs=sample_inputs,
+    token_orders=dict.fromkeys(("FluxTransformer2DModel", "FluxControlNetModel"), TEXT_FIRST),
     tiny={"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2, "joint_attention_dim": 16}
     | {"attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "pooled_projection_dim": 16},
     caches_tensors=False,

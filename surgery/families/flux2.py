@@ -7,8 +7,10 @@ import torch
 from diffusers.models.transformers import transformer_flux2 as stock
 from torch import Tensor
 
+from surgery.engine.joint import joint_attention
 from surgery.engine.rope import Rope
 from surgery.engine.run import Run, broadcast, clipped
+from surgery.engine.sparsity import TEXT_FIRST
 from surgery.families import Block, Family, Parts
 
 
@@ -29,15 +31,10 @@ def double_block(
     rows = b.attn_in.modulation(torch.unflatten(temb_mod_img, -1, (6, -1)))
     c_rows = b.context_attn_in.modulation(torch.unflatten(temb_mod_txt, -1, (6, -1)))
 
-    q, k, v = run.project(run.norm(x, rows, to=b.attn_in), b.attn_in)
-    c_q, c_k, c_v = run.project(run.norm(c, c_rows, to=b.context_attn_in), b.context_attn_in)
-    tokens = c.shape[1], x.shape[1]
-    attn = b.attn.for_call(sum(tokens), extra.get("attention_mask"), picture=tokens[1])
-    q = run.queries(attn, rope, norm_added_q=c_q, norm_q=q)
-    keys = run.keys_and_values(attn, rope, norm_added_k=(c_k, c_v), norm_k=(k, v))
-    c_y, y = run.attention(attn, q, keys).values.split_with_sizes(tokens, 1)
-    x = run.output(run.store(y, to=b.attn_out), b.attn_out, x, rows)
-    c = run.output(run.store(c_y, to=b.context_attn_out), b.context_attn_out, c, c_rows)
+    h, c_h = run.norm(x, rows, to=b.attn_in), run.norm(c, c_rows, to=b.context_attn_in)
+    h, c_h = joint_attention(b, run, h, c_h, rope, extra.get("attention_mask"))
+    x = run.output(h, b.attn_out, x, rows)
+    c = run.output(c_h, b.context_attn_out, c, c_rows)
 
     h = run.norm(x, rows, to=b.ff_in)
     h = run.activate(h, b.ff_in, to=b.ff_hidden)
@@ -106,6 +103,7 @@ FAMILY = Family(
     },
     processors=(stock.Flux2AttnProcessor, stock.Flux2ParallelSelfAttnProcessor),
     sample_inputs=sample_inputs,
+    token_orders=dict.fromkeys(("Flux2Transformer2DModel", "Flux3Transformer2DModel"), TEXT_FIRST),
     tiny={"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2, "joint_attention_dim": 16}
     | {"attention_head_dim": 16, "axes_dims_rope": (4, 4, 4, 4), "mlp_ratio": 2.0},
 )

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from surgery.engine.rope import Rope
 from surgery.engine.run import Run, broadcast
+from surgery.engine.sparsity import TEXT_FIRST
 from surgery.engine.tables import ScaleShiftTable
 from surgery.families import Block, Family, Parts
 
@@ -66,6 +67,7 @@ FAMILY = Family(
     blocks={Krea2TransformerBlock: Block(block, {"attn": None}, "feed-forward networks")},
     processors=(Krea2AttnProcessor,),
     sample_inputs=sample_inputs,
+    token_orders={"Krea2Transformer2DModel": TEXT_FIRST},
     tiny={"num_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64}
     | {"attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "num_text_layers": 1, "text_hidden_dim": 16}
     | {"text_num_attention_heads": 1, "text_num_key_value_heads": 1, "text_intermediate_size": 16}

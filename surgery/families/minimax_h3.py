@@ -1,5 +1,6 @@
 """MiniMax-H3: text, audio and video in one sequence. Each token picks the rows of its timestep and kind."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,14 @@ from torch import Tensor
 
 from surgery.engine.rope import Rope, in_halves
 from surgery.engine.run import Run
+from surgery.engine.sparsity import TEXT_FIRST, Arguments
 from surgery.families import Block, Family, Parts
+
+# The argument that lists them.
+_PICTURES_PLACES = {
+    "MiniMaxH3Transformer3DModel": "video_indices",
+    "MiniMaxH3ImageTransformer2DModel": "image_indices",
+}
 
 
 def block(
@@ -39,6 +47,18 @@ def block(
     return run.output(h, b.ff_hidden, x, rows)
 
 
+def _with_picture_last(places: str, call: Arguments) -> Arguments:
+    """The model has no mask, and gathers its outputs by index, so the order does not change its result."""
+    positions = call["position_ids"]
+    is_picture = positions.new_zeros(len(positions), dtype=torch.uint8).index_fill(0, call[places], 1)
+    order = is_picture.argsort(stable=True)
+    new_place = order.argsort()
+    by_token = ("position_ids", "token_tags", "timestep_indices")
+    lists = [name for name in call if name.endswith("_indices") and name not in by_token]
+    moved = {name: call[name][order] for name in by_token}
+    return call | moved | {name: new_place[call[name]] for name in lists}
+
+
 def sample_inputs(config: Any, height: int, width: int, normal: Callable[..., Tensor]) -> dict[str, Any]:
     counts, (frames, rows, columns) = (128, 16, height * width), config.patch_size
     text, audio, video = torch.arange(sum(counts)).split(counts)
@@ -63,6 +83,10 @@ FAMILY = Family(
     blocks={MiniMaxH3TransformerBlock: Block(block, {"attn": None}, "feed-forward networks")},
     processors=(MiniMaxH3AttnProcessor,),
     sample_inputs=sample_inputs,
+    token_orders={
+        name: TEXT_FIRST._replace(rearranged=functools.partial(_with_picture_last, places))
+        for name, places in _PICTURES_PLACES.items()
+    },
     tiny={"num_layers": 1, "num_refiner_layers": 0, "num_attention_heads": 2, "attention_head_dim": 16}
     | {"hidden_size": 48, "ffn_dim": 64, "text_dim": 16, "rope_freq_dim": 2}
     | {"time_embed_hidden_dim": 16, "time_embed_dim": 16},

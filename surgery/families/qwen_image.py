@@ -10,8 +10,10 @@ from diffusers.models.transformers.transformer_qwenimage import (
 )
 from torch import Tensor
 
+from surgery.engine.joint import joint_attention
 from surgery.engine.rope import TwoStreams, of_complex
 from surgery.engine.run import Run, broadcast, clipped
+from surgery.engine.sparsity import TEXT_FIRST
 from surgery.families import Block, Family, Parts
 
 
@@ -37,15 +39,10 @@ def block(
     turns = image_rotary_emb
     rope = None if turns is None else TwoStreams(of_complex(turns[1]), of_complex(turns[0]))
 
-    q, k, v = run.project(run.norm(x, rows, to=b.attn_in), b.attn_in)
-    c_q, c_k, c_v = run.project(run.norm(c, c_rows, to=b.context_attn_in), b.context_attn_in)
-    tokens = c.shape[1], x.shape[1]
-    attn = b.attn.for_call(sum(tokens), kept=encoder_hidden_states_mask, picture=tokens[1])
-    q = run.queries(attn, rope, norm_added_q=c_q, norm_q=q)
-    keys = run.keys_and_values(attn, rope, norm_added_k=(c_k, c_v), norm_k=(k, v))
-    c_y, y = run.attention(attn, q, keys).values.split_with_sizes(tokens, 1)
-    x = run.output(run.store(y, to=b.attn_out), b.attn_out, x, rows)
-    c = run.output(run.store(c_y, to=b.context_attn_out), b.context_attn_out, c, c_rows)
+    h, c_h = run.norm(x, rows, to=b.attn_in), run.norm(c, c_rows, to=b.context_attn_in)
+    h, c_h = joint_attention(b, run, h, c_h, rope, kept=encoder_hidden_states_mask)
+    x = run.output(h, b.attn_out, x, rows)
+    c = run.output(c_h, b.context_attn_out, c, c_rows)
 
     h = run.norm(x, rows, to=b.ff_in)
     h = run.activate(h, b.ff_in, to=b.ff_hidden)
@@ -72,6 +69,7 @@ FAMILY = Family(
     blocks={QwenImageTransformerBlock: Block(block, {"attn": None}, "dual-stream blocks")},
     processors=(QwenDoubleStreamAttnProcessor2_0,),
     sample_inputs=sample_inputs,
+    token_orders=dict.fromkeys(("QwenImageTransformer2DModel", "QwenImageControlNetModel"), TEXT_FIRST),
     tiny={"num_layers": 1, "num_attention_heads": 2, "joint_attention_dim": 16}
     | {"attention_head_dim": 16, "axes_dims_rope": (4, 6, 6)},
 )

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from surgery.engine.rope import Rope
 from surgery.engine.run import Run, broadcast
+from surgery.engine.sparsity import TokenOrder
 from surgery.engine.tables import ScaleShiftTable
 from surgery.errors import OptionError
 from surgery.families import Block, Family, Parts
@@ -181,6 +182,10 @@ FAMILY = Family(
         skyreels.SkyReelsV2AttnProcessor,
     ),
     sample_inputs=sample_inputs,
+    token_orders={
+        f"{name}Transformer3DModel": TokenOrder(("blocks", "vace_blocks"), ("attn1",))
+        for name in ("Wan", "WanVACE", "WanAnimate", "SkyReelsV2", "ChronoEdit")
+    },
     tiny={"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 32, "text_dim": 16}
     | {"rope_max_seq_len": 16, "image_dim": 16, "added_kv_proj_dim": 32, "pos_embed_seq_len": None}
     | {"vace_layers": [0], "num_frame_per_block": 1, "inject_face_latents_blocks": 1, "patch_size": (1, 2, 2)}

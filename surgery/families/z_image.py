@@ -12,6 +12,7 @@ from torch import Tensor
 
 from surgery.engine.rope import of_complex
 from surgery.engine.run import Run, broadcast
+from surgery.engine.sparsity import Arguments, TokenOrder
 from surgery.errors import OptionError
 from surgery.families import Block, Family, Parts
 
@@ -50,6 +51,14 @@ def block(
     return run.output(h, b.ff_hidden, x, rows)
 
 
+def _fewest_patches(call: Arguments) -> int | None:
+    """Each sample's caption follows its own picture. With nested lists, captions of any length come first."""
+    if isinstance(call["x"][0], list):
+        return None
+    patch = call.get("patch_size", 2) ** 2 * call.get("f_patch_size", 1)
+    return min([x[0].numel() // patch for x in call["x"]])
+
+
 def sample_inputs(config: Any, height: int, width: int, normal: Callable[..., Tensor]) -> dict[str, Any]:
     if max(height, width) > (most := min(config.axes_lens[1:])):
         raise OptionError(f"--tokens must be from 1 to {most**2} for this model.")
@@ -67,6 +76,9 @@ FAMILY = Family(
     blocks={ZImageTransformerBlock: Block(block, {"attention": None}, "feed-forward networks")},
     processors=(ZSingleStreamAttnProcessor,),
     sample_inputs=sample_inputs,
+    token_orders={
+        "ZImageTransformer2DModel": TokenOrder(("layers",), ("attention",), "last", _fewest_patches)
+    },
     tiny={"n_layers": 1, "n_refiner_layers": 1, "dim": 48, "n_heads": 3, "n_kv_heads": 3, "cap_feat_dim": 16}
     | {"axes_dims": [4, 6, 6], "axes_lens": [64, 8, 8], "siglip_feat_dim": None},
 )

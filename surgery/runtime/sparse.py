@@ -13,13 +13,13 @@ from surgery.errors import OptionError
 from surgery.options import Options
 from surgery.runtime import pipeline_loops
 from surgery.runtime.loaded import loaded
-from surgery.runtime.token_orders import TOKEN_ORDERS, with_picture_last
+from surgery.runtime.token_orders import token_orders
 
 _ATTRIBUTE = "_call_reader"
 
 
 def check_class(plan: Plan, options: Options) -> None:
-    if options.is_sparse and plan.model_class not in TOKEN_ORDERS:
+    if options.is_sparse and plan.model_class not in token_orders():
         raise OptionError(
             f"attention_density cannot be used with a {plan.model_class}: this version does not know which "
             "of its tokens are the picture's, and would pool the prompt. Choose attention_density=None."
@@ -28,7 +28,7 @@ def check_class(plan: Plan, options: Options) -> None:
 
 def why_dense(plan: Plan, block: str, attention: str) -> str:
     """Why this module's 8-bit attention is dense whatever the density; empty if it is not."""
-    if block.rpartition(".")[0] not in TOKEN_ORDERS[plan.model_class].stacks:
+    if block.rpartition(".")[0] not in token_orders()[plan.model_class].stacks:
         return "outside the main blocks"
     if not _attends_to_picture(plan, block, attention):
         return "not the picture's self-attention"
@@ -36,12 +36,12 @@ def why_dense(plan: Plan, block: str, attention: str) -> str:
 
 
 def _attends_to_picture(plan: Plan, block: str, attention: str) -> bool:
-    order = TOKEN_ORDERS[plan.model_class]
+    order = token_orders()[plan.model_class]
     return block.rpartition(".")[0] in order.stacks and attention in order.attentions
 
 
 def _first_block(plan: Plan) -> str:
-    stacks = TOKEN_ORDERS[plan.model_class].stacks
+    stacks = token_orders()[plan.model_class].stacks
     return next(name for stack in stacks for name in plan.blocks if name.rpartition(".")[0] == stack)
 
 
@@ -54,14 +54,14 @@ def sparse_of(options: Options, plan: Plan, block: str, attention: str) -> Spars
     if not options.is_sparse or not _attends_to_picture(plan, block, attention):
         return None
     assert options.attention_density is not None
-    order = TOKEN_ORDERS[plan.model_class]
+    order = token_orders()[plan.model_class]
     return Sparse(
         options.attention_density,
         options.sparse_method,
         min_tokens(options),
         order.text,
         order.picture_tokens is not None,
-        bool(order.places),
+        order.rearranged is not None,
     )
 
 
@@ -90,7 +90,7 @@ def follow_calls(model: nn.Module) -> None:
 
 class _CallReader:
     def __init__(self, model: nn.Module) -> None:
-        self.order = TOKEN_ORDERS[loaded(model).plan.model_class]
+        self.order = token_orders()[loaded(model).plan.model_class]
         self.names = list(inspect.signature(type(model).forward).parameters)[1:]
         pipeline_loops.count_steps()
 
@@ -109,7 +109,7 @@ class _CallReader:
         call = dict(zip(self.names, args, strict=False)) | kwargs
         this_thread.call.picture = order.picture_tokens(call)
         # In dense steps too: a step cache carries tokens over from one step to the next.
-        return ((), with_picture_last(call, order.places)) if order.places else None
+        return None if order.rearranged is None else ((), order.rearranged(call))
 
     def after(self, model: Any, args: tuple, output: Any) -> None:
         this_thread.call.picture = None

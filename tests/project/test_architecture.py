@@ -25,7 +25,6 @@ NAMES_A_FAMILY = {
     "surgery/options.py": "TRTLLM_FLUX_FUSED_MLP_GELU",  # a released environment variable
     "surgery/decoders/__init__.py": "AutoencoderKL",  # the VAEs' classes
     "surgery/checkpoint/model/version1.py": "",  # any line: it describes format version 1
-    "surgery/runtime/token_orders.py": "Model",  # a table of diffusers' classes, fused or not
 }
 
 TORCH_PRIVATE, DIFFUSERS_PRIVATE = "surgery/torch_private.py", "surgery/runtime/diffusers_private.py"

@@ -12,7 +12,7 @@ import torch
 import surgery
 from surgery.checkpoint.model.recipe import built_in
 from surgery.options import Options
-from surgery.runtime.token_orders import TOKEN_ORDERS
+from surgery.runtime.token_orders import token_orders
 from tests.runtime.models import error, load
 from tests.support import sparse
 from tests.support.generic import TEXT, outputs
@@ -61,8 +61,8 @@ def test_a_class_whose_text_cannot_be_found_is_refused(export):
 
 
 def test_the_table_names_real_classes_and_every_family():
-    assert set(TOKEN_ORDERS) <= set(dir(diffusers))
-    assert all(recipe.model_class in TOKEN_ORDERS for recipe in built_in().values())
+    assert set(token_orders()) <= set(dir(diffusers))
+    assert all(recipe.model_class in token_orders() for recipe in built_in().values())
 
 
 @pytest.mark.parametrize(
