@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 import surgery
+from surgery.cuda import background
+from surgery.runtime.decoder import explain_decoder
 
 from . import timing, whole_pipelines
 from .family import Family
@@ -42,7 +44,7 @@ class Request(NamedTuple):
 
 def requests(family: Family) -> None:
     session, case = _Session(family), CASES[family.name]
-    with mock.patch.dict(os.environ, {"SURGERY_COMPILE_THREADS": ""}):
+    with mock.patch.dict(os.environ, {background.VARIABLE: ""}):
         for row in (STOCK, *ROWS[family.name]):
             family.results.attempt(("requests", case, row), session.measure, row)
     del session
@@ -79,8 +81,6 @@ class _Session:
             return self._request(pipe, output_type="pt").latents
 
     def measure(self, row: str) -> Record:
-        from surgery.runtime.decoder import explain_decoder  # which a baseline's worker may lack
-
         if row == STOCK:
             return checked(self.stock.seconds, (bool(self.stock.pixels.isfinite().all()), "it is not finite"))
         model = self.family.ours.using(ROWS[self.family.name][row])
@@ -111,8 +111,6 @@ class _Session:
 
     def _settled(self, pipe: Any) -> Request:
         """A request that has nothing left to compile, tune or record: of short ones, the median of three."""
-        from surgery.cuda import background  # likewise
-
         on_gpu = self.family.device.type == "cuda"
         if self.is_long:  # a dense and a sparse step at full size, and each kind of chunk in the decoder
             steps = 1 if pipe.transformer is self.family.stock else 2

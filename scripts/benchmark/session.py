@@ -15,7 +15,6 @@ from . import (
     decoders,
     first_load,
     models,
-    requests,
     sparse,
     startup,
     steps,
@@ -28,9 +27,16 @@ from .results import Record, Results
 from .runner import release_memory
 from .settings import Settings
 
+
+def _requests(family: Family) -> None:
+    from . import requests  # it reaches into the package, which differs in a baseline
+
+    requests.requests(family)
+
+
 TIMED = {"steps": steps.steps, "agreement": steps.agreement, "lora": workflows.lora, "ladder": steps.ladder}
 TIMED |= {"sparse": sparse.steps, "sparse_720p": sparse.steps_at_720p}
-TIMED |= {"requests": requests.requests, "startup": startup.startup}
+TIMED |= {"requests": _requests, "startup": startup.startup}
 # Launches are slower once the profiler has attached, so these wait until every family has been timed.
 PROFILED = {"ladder": steps.launches, "profile": breakdown.profile}
 FAMILY_SECTIONS = tuple(dict.fromkeys([*TIMED, *PROFILED, "offload"]))
@@ -82,7 +88,7 @@ def run(settings: Settings, sections: list[str], results: Results, *, warm: bool
     if "load" in sections:
         first_load.first_load(settings, results)
     if "soak" in sections:
-        from . import soak  # it reaches into the package, which differs in a baseline
+        from . import soak  # as for `requests`
 
         soak.soak(settings, results)
     if "decoders" in sections:
