@@ -52,7 +52,7 @@ def test_probes(export, name, component):
     x, quantized, weight = (probes[f"{path}.{key}"] for key in ("input", "input_qdq", "weight_qdq"))
     subfolder = None if component == "transformer" else component
     linear = load(export(name), subfolder, activations="nvfp4", dtype=x.dtype).get_submodule(path)
-    packed = getattr(linear, "merged", linear)
+    packed = linear.pieces[0][0] if hasattr(linear, "pieces") else linear
 
     decoded = linear.decode()
     if packed.weights.smoothing:
