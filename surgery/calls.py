@@ -1,18 +1,21 @@
 """Turns command-line settings into pipeline calls: the prompts, the arguments and the device."""
 
+import functools
 import inspect
 import math
 import os
 import re
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
 import torch
-from PIL import Image, ImageOps
 
+from surgery.call_values import read_image, read_value
 from surgery.errors import OptionError
+from surgery.options import suggestion
 
 MAX_PROMPT_FILE_BYTES = 16 << 20
 ENCODINGS = ["utf_8", "utf_16", "utf_32"]
@@ -26,7 +29,9 @@ PARAMETERS = {
     "negative_prompt": ("negative_prompt",),
     "image": ("image",),
     "control_image": ("control_image",),
+    "arg": (),  # pairs of any other parameter's name and a text
 }
+_OURS = ("self", "prompt", "generator", "output_type", "return_dict")
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -54,9 +59,34 @@ def read_prompts(path: Path) -> list[str]:
     return prompts
 
 
+def is_modular_class(pipeline_class: Any) -> bool:
+    return hasattr(pipeline_class, "default_blocks_name")
+
+
+def call_parameters(pipeline_class: Any) -> Mapping[str, inspect.Parameter]:
+    """Those of the pipeline's call. A modular pipeline declares them in its blocks."""
+    if is_modular_class(pipeline_class):
+        return _inputs_of_blocks(pipeline_class)
+    return inspect.signature(pipeline_class.__call__).parameters
+
+
+@functools.cache
+def _inputs_of_blocks(pipeline_class: Any) -> Mapping[str, inspect.Parameter]:
+    blocks, parameters = pipeline_class().blocks, {}
+    made = {output.name for output in blocks.intermediate_outputs}  # one step gives these to another
+    for one in blocks.inputs:
+        needed = one.required and one.default is None and one.name not in made
+        if name := one.name or one.kwargs_type:
+            default = inspect.Parameter.empty if needed else one.default
+            parameters[name] = inspect.Parameter(
+                name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=one.type_hint
+            )
+    return parameters
+
+
 def parameter_for(pipeline_class: type, setting: str) -> inspect.Parameter | None:
     """The parameter of the pipeline's call that takes a key of `PARAMETERS`."""
-    accepted = inspect.signature(pipeline_class.__call__).parameters
+    accepted = call_parameters(pipeline_class)
     found = [accepted[name] for name in PARAMETERS[setting] if name in accepted]
     # Where `guidance_scale` has no default, it serves only distilled models, and the others ignore it.
     if setting == "guidance" and len(found) > 1 and found[0].default is None:
@@ -69,27 +99,34 @@ def call_arguments(pipeline_class: type, **settings: Any) -> dict[str, Any]:
 
     It is an error if the pipeline lacks or would ignore one, or needs something else.
     """
-    kind, accepted = pipeline_class.__name__, inspect.signature(pipeline_class.__call__).parameters
+    kind, accepted = pipeline_class.__name__, call_parameters(pipeline_class)
     if "prompt" not in accepted:
         raise OptionError(f"{kind} takes no prompt, so it can only be called from Python.")
-    arguments: dict[str, Any] = {}
+    arguments = _named_arguments(pipeline_class, settings.pop("arg", None) or ())
     for name, value in settings.items():
         flag, parameter = "--" + name.replace("_", "-"), parameter_for(pipeline_class, name)
+        if parameter and parameter.name in arguments:
+            if value is not None:
+                raise OptionError(f"{flag} and --arg {parameter.name} set the same thing. Give one of them.")
+            continue
         if value is None:
-            # A control image defaults to None, but no pipeline that takes one runs without it.
-            if parameter and (parameter.default is parameter.empty or name == "control_image"):
+            # A control image defaults to None, but no standard pipeline that takes one runs without it.
+            controlled = name == "control_image" and not is_modular_class(pipeline_class)
+            if parameter and (parameter.default is parameter.empty or controlled):
                 raise OptionError(f"{kind} needs {flag}.")
             continue
         if parameter is None:
             raise OptionError(f"{kind} does not take {flag}.")
         if isinstance(value, int) and name != "guidance" and value < 1:
             raise OptionError(f"{flag} must be at least 1, not {value}.")
-        arguments[parameter.name] = _read_image(value) if name in ("image", "control_image") else value
+        arguments[parameter.name] = read_image(value) if name in ("image", "control_image") else value
 
     for name, parameter in accepted.items():
         required = parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         if required and name not in ("self", "prompt", *arguments):
-            raise OptionError(f"{kind} needs `{name}`, which has no flag, so call it from Python.")
+            raise OptionError(
+                f"{kind} needs `{name}`, which has no flag. Give --arg {name}=..., or call it from Python."
+            )
     if "negative_prompt" in arguments and "true_cfg_scale" in accepted:
         scale = arguments.get("true_cfg_scale", accepted["true_cfg_scale"].default)
         if scale is not None and scale <= 1:
@@ -99,6 +136,17 @@ def call_arguments(pipeline_class: type, **settings: Any) -> dict[str, Any]:
             f"{kind} heeds a --guidance above 1 only with a --negative-prompt, which may be a space."
         )
     return arguments
+
+
+def _named_arguments(pipeline_class: type, pairs: Sequence[tuple[str, str]]) -> dict[str, Any]:
+    accepted, texts = call_parameters(pipeline_class), dict[str, list[str]]()
+    for name, text in pairs:
+        if name in _OURS:
+            raise OptionError(f"--arg cannot set `{name}`, which the command sets itself.")
+        if name not in accepted:
+            raise OptionError(f"{pipeline_class.__name__} takes no {name!r}.{suggestion(name, accepted)}")
+        texts.setdefault(name, []).append(text)
+    return {name: read_value(accepted[name], given) for name, given in texts.items()}
 
 
 def lacks_text_encoder(pipe: Any) -> bool:
@@ -123,11 +171,3 @@ def choose_device(name: str | None) -> torch.device:
             raise OptionError(f"There is no {device}: this machine has {torch.cuda.device_count()} GPUs.")
         torch.cuda.set_device(device)
     return device
-
-
-def _read_image(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise OptionError(f"The image {path} cannot be read: {error}") from None

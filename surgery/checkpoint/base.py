@@ -1,14 +1,14 @@
 """Makes a pipeline of single transformers and the other components of a base pipeline."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.files.components import TRANSFORMERS, listed_components
-from surgery.checkpoint.files.documents import brief, read_json
+from surgery.checkpoint.files.documents import brief
 from surgery.checkpoint.files.folders import (
-    INDEX,
     Checkpoint,
     Given,
     Transformer,
@@ -16,6 +16,7 @@ from surgery.checkpoint.files.folders import (
     open_transformer,
 )
 from surgery.checkpoint.files.hub import Resolved, in_repository, resolve
+from surgery.checkpoint.files.index import INDEX, index_file, is_pipeline, read_index
 from surgery.checkpoint.findings import Findings, fault
 from surgery.checkpoint.model.recipe import Recipe
 from surgery.checkpoint.source.fitting import ANOTHER_BASE, fit_to_base
@@ -79,9 +80,9 @@ def locate(
 
 def _check_places(pipeline: Path, has_second: bool, without_second: bool) -> None:
     """Whether the base has a place for each transformer, and a transformer for each place."""
-    if not (file := pipeline / INDEX).is_file():
+    if not is_pipeline(pipeline):
         raise fault(pipeline, None, f"The base is not a pipeline: it has no {INDEX}.", ANOTHER_BASE)
-    listed = listed_components(read_json(file))
+    file, listed = index_file(pipeline), listed_components(read_index(pipeline))
     for name in TRANSFORMERS[: 1 + has_second]:
         if name not in listed:
             raise fault(file, None, f"The base has no `{name}`.", ANOTHER_BASE)
@@ -95,10 +96,10 @@ def _check_places(pipeline: Path, has_second: bool, without_second: bool) -> Non
 def _fitted(path: Path, base: Base, config: Path | None, recipe: Recipe | None, findings: Findings) -> Given:
     paths = {FIRST: path} | ({SECOND: base.second.path} if base.second else {})
     given: dict[str, Transformer | None] = dict.fromkeys(TRANSFORMERS)
-    listed = listed_components(read_json(base.pipeline.path / INDEX))
+    listed = listed_components(read_index(base.pipeline.path))
     for name, own in paths.items():
         with findings.collect():
-            if (own / INDEX).is_file():
+            if is_pipeline(own):
                 remedy = f"Drop --base (base=), or name the folder of its `{name}`."
                 raise fault(own, None, "This is a whole pipeline, which needs no base.", remedy)
             transformer = replace(open_transformer("", own, config), name=name)
@@ -115,9 +116,10 @@ def open_with_base(
     recipe: Recipe | None,
     findings: Findings,
     quantizing: bool,
+    without: Collection[str] = (),
 ) -> Checkpoint:
     """The checkpoint at `path`, or else the base with that transformer in place of its own."""
     if base is None:
-        return open_checkpoint(path, config, findings, quantizing)
-    given = _fitted(path, base, config, recipe, findings)
+        return open_checkpoint(path, config, findings, quantizing, dict.fromkeys(without))
+    given = {**dict.fromkeys(without), **_fitted(path, base, config, recipe, findings)}
     return open_checkpoint(base.pipeline.path, None, findings, quantizing, given)

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +26,7 @@ def ensure_converted(
     local_path: str | os.PathLike[str],
     *,
     base: Base | None = None,
+    without: Sequence[str] = (),
     format: str | None = None,
     ignore: Patterns = None,
     recipe: str | Path | None = None,
@@ -41,11 +43,12 @@ def ensure_converted(
     A changed source, or one whose conversion was changed, is converted again. Processes that ask at
     the same time wait for one conversion, which replaces that of an earlier Hub commit.
     The source's warnings are issued on every call. With `base`, the result is a pipeline.
+    `without` names transformers of a pipeline that are left out.
     """
     path, findings = resources.user_path(local_path), Findings()
     config = None if config is None else resources.user_path(config)
     overrides = Overrides.parse(recipe, nibbles, scales, repair, format, ignore)
-    checkpoint = open_checkpoint(path, config, findings)
+    checkpoint = open_checkpoint(path, config, findings, given=dict.fromkeys(without))
     findings.raise_faults()
     if checkpoint.repacked and base is None:
         for transformer in checkpoint.transformers:
@@ -53,8 +56,8 @@ def ensure_converted(
         judge_request(overrides.request, [], path, findings)
         findings.raise_faults()
         return path if path.is_dir() else path.parent
-    job = prepare(Resolved(path, path, repo_id, revision), config, overrides, base)
-    request = [_place(path), config and _place(config), repr(overrides)]
+    job = prepare(Resolved(path, path, repo_id, revision), config, overrides, base, without)
+    request = [_place(path), config and _place(config), repr(overrides), *without]
     if base:
         request += [_place(base.pipeline.path), _place(base.second.path) if base.second else None]
     stats = [((_place(file), os.path.realpath(file)), file.stat()) for file in job.inputs()]

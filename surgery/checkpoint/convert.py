@@ -1,6 +1,7 @@
 """Checks, plans, packs and writes a checkpoint, a few megabytes at a time."""
 
 import os
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,9 @@ from surgery.checkpoint.choice import Patterns
 from surgery.checkpoint.descriptors import Layer, Plan
 from surgery.checkpoint.files import hashing
 from surgery.checkpoint.files.documents import write_json
-from surgery.checkpoint.files.folders import CONFIG, INDEX, Checkpoint, carried_files
+from surgery.checkpoint.files.folders import CONFIG, Checkpoint, carried_files
 from surgery.checkpoint.files.hub import Resolved
+from surgery.checkpoint.files.index import index_file, write_index
 from surgery.checkpoint.files.manifest import write_manifest
 from surgery.checkpoint.files.progress import progress_bar
 from surgery.checkpoint.files.staging import check_destination, staged
@@ -101,7 +103,7 @@ class Conversion:
         return (
             files
             + list(self.carried.values())
-            + ([self.checkpoint.path / INDEX] if self.checkpoint.index else [])
+            + ([index_file(self.checkpoint.path)] if self.checkpoint.index else [])
         )
 
     def write(
@@ -177,7 +179,7 @@ class Conversion:
     def _carry(self, folder: Path, link: bool, advance: Advance) -> dict[str, str]:
         """Brings the rest of a pipeline along. Returns the checksums of the weights among it."""
         if self.checkpoint.index:
-            write_json(folder / INDEX, self.checkpoint.index)
+            write_index(folder, self.checkpoint.index)
         sums = {}
         for name, path in self.carried.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -204,12 +206,17 @@ def _scan(sources: dict[str, Source], findings: Findings) -> None:
 
 
 def prepare(
-    location: Resolved, config: Path | None, overrides: Overrides, base: Base | None = None
+    location: Resolved,
+    config: Path | None,
+    overrides: Overrides,
+    base: Base | None = None,
+    without: Collection[str] = (),
 ) -> Conversion:
+    """`without` names transformers of a pipeline that are left out."""
     findings, sources = Findings(), {}
     carried: dict[Path, Path] = {}
     quantizing = overrides.request is not None
-    checkpoint = open_with_base(location.path, base, config, overrides.recipe, findings, quantizing)
+    checkpoint = open_with_base(location.path, base, config, overrides.recipe, findings, quantizing, without)
     for transformer in checkpoint.transformers:
         with findings.collect():
             if not transformer.repacked:

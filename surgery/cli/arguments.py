@@ -140,6 +140,8 @@ def _call(parser: argparse.ArgumentParser, title: str, draws: bool = True) -> No
     add("--negative-prompt", type=values.prompt, metavar="TEXT")
     add("--image", type=user_path, metavar="FILE", help="the first frame, or the picture to edit")
     add("--control-image", type=user_path, metavar="FILE", help="the condition, for a ControlNet pipeline")
+    other = "any other argument of the pipeline's call: a picture, a video or a plain value (repeatable)"
+    add("--arg", type=values.named, action="append", metavar="NAME=VALUE", help=other)
     if draws:
         add("--seed", type=values.seed, default=0, metavar="N", help="default: 0")
 

@@ -58,6 +58,13 @@ def prompt(text: str) -> str:
     return text
 
 
+def named(text: str) -> tuple[str, str]:
+    name, _, value = prompt(text).partition("=")
+    if not (name.isidentifier() and value):
+        raise ArgumentTypeError(f"expected NAME=VALUE, such as pose_video=pose.mp4, found {text!r}")
+    return name, value
+
+
 def lora(text: str) -> tuple[str, float]:
     """FILE or FILE:STRENGTH. The file's name may hold colons too."""
     source, _, tail = text.rpartition(":")

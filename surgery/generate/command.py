@@ -17,6 +17,7 @@ from surgery.generate.memory import advice_on_memory, check_offload, enable_offl
 from surgery.generate.pipelines import Outline, read_outline
 from surgery.options import HUB_OPTIONS, NAMES, Options
 from surgery.runtime.loading import load_pipeline
+from surgery.runtime.modular import idle_transformers
 
 # The Hub's options that hold for every repository. The others say where the checkpoint is in its own.
 HUB_ACCESS = ("token", "cache_dir", "local_files_only")
@@ -55,13 +56,14 @@ class Setup:
         return self.outline
 
     @contextmanager
-    def pipeline(self) -> Iterator[tuple[Any, int]]:
-        """The pipeline, ready to draw, and this process's rank."""
+    def pipeline(self, arguments: dict[str, Any]) -> Iterator[tuple[Any, int]]:
+        """The pipeline, ready for calls with such `arguments`, and this process's rank."""
+        loading = self.loading | idle_transformers(self.outline.index, arguments)
         loras = find_loras(self.wanted_loras, **_only(self.loading, HUB_ACCESS))
         _check_takes(self.outline, loras)
         place = self.device
         with ranks.process_group(place) as rank, advice_on_memory(place, self.offload, self.cuda_graph):
-            pipe = self.outline.adopt(_load(self.checkpoint, self.loading))
+            pipe = self.outline.adopt(_load(self.checkpoint, loading))
             load_loras(pipe, loras)
             ranks.share_steps(pipe, place)
             if self.offload:
@@ -80,13 +82,18 @@ def generate(checkpoint: str, prompt: str, out: Path, *, seed: int, fps: int | N
     outline = setup.read_outline(settings["image"] is not None)
     arguments = call_arguments(outline.kind, **settings)
     _check_medium(outline, out, settings["frames"], fps)
-    with setup.pipeline() as (pipe, rank):
+    if with_sound := outline.gives_sound and out.suffix.lower() == ".mp4":
+        output.check_sound(fps, outline.fps)
+    with setup.pipeline(arguments) as (pipe, rank):
         result = setup.draw(pipe, prompt, seed, arguments)
     if rank > 0:
         return False
-    output.write(output.frames_of(result), out, fps or outline.fps)
-    if any(getattr(result, name, None) is not None for name in ("audio", "sound")):
-        _warn("The pipeline also made sound, which is not saved.")
+    sound = (result.audio[0], result.sampling_rate) if with_sound else None
+    output.write(output.frames_of(result), out, fps or outline.fps, sound)
+    if not with_sound and any(getattr(result, name, None) is not None for name in ("audio", "sound")):
+        _warn(
+            "The pipeline also made sound, which is not saved." + " MP4 would hold it." * outline.gives_sound
+        )
     if "negative_prompt" in arguments and not getattr(pipe, "do_classifier_free_guidance", True):
         _warn("--negative-prompt had no effect, since guidance was off.")
     return True

@@ -5,8 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate import cpu_offload
+from diffusers import ModularPipeline
+from diffusers.hooks import apply_group_offloading
 
 from surgery.errors import OptionError, SurgeryError
+from surgery.runtime.modular import enable_model_offload
 
 # For each kind of offloading, the one that needs less memory.
 SMALLER = {None: "model", "model": "group", "group": "sequential"}
@@ -23,7 +27,9 @@ def check_offload(kind: str | None, device: torch.device, cuda_graph: bool) -> N
 
 def enable_offload(pipe: Any, kind: str, device: torch.device) -> None:
     if kind == "model":
-        pipe.enable_model_cpu_offload(device=device)
+        enable_model_offload(pipe, device)
+    elif isinstance(pipe, ModularPipeline):
+        _offload_layers(pipe, kind, device)
     elif kind == "sequential":
         pipe.enable_sequential_cpu_offload(device=device)
     else:
@@ -31,6 +37,20 @@ def enable_offload(pipe: Any, kind: str, device: torch.device) -> None:
         small = [name for name in pipe.components if name.endswith("vae")]
         stream = device.type == "cuda"
         pipe.enable_group_offload(device, offload_type="leaf_level", use_stream=stream, exclude_modules=small)
+
+
+def _offload_layers(pipe: Any, kind: str, device: torch.device) -> None:
+    """A modular pipeline has no methods for this."""
+    for name, part in pipe.components.items():
+        if not isinstance(part, torch.nn.Module):
+            continue
+        # The others are small, and a decoder of sound gives wrong values when its layers are offloaded.
+        if "transformer" not in name and "text_encoder" not in name:
+            part.to(device)
+        elif kind == "sequential":
+            cpu_offload(part, device, offload_buffers=bool(list(part.parameters(recurse=False))))
+        else:
+            apply_group_offloading(part, device, offload_type="leaf_level", use_stream=device.type == "cuda")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

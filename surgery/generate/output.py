@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from diffusers.utils import export_to_video
+from diffusers.modular_pipelines import PipelineState
+from diffusers.utils.export_utils import encode_video, export_to_video
 from PIL import Image
 
 from surgery.checkpoint.files.staging import DestinationError
@@ -17,6 +18,7 @@ from surgery.errors import OptionError, SurgeryError
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 VIDEO_SUFFIXES = (".mp4", ".webp", ".gif")
 WORK_PREFIX = ".surgery-"
+Sound = tuple[Any, int]  # a tensor of channels by samples, and the samples of a second
 
 
 def check_destination(out: Path) -> None:
@@ -37,6 +39,15 @@ def check_destination(out: Path) -> None:
         raise OptionError(f"{out} cannot be written: {error.strerror}.") from None
 
 
+def check_sound(fps: int | None, own_fps: int) -> None:
+    if importlib.util.find_spec("av") is None:
+        raise OptionError("MP4 with sound needs the video extra: pip install av. WebP and GIF need nothing.")
+    if fps not in (None, own_fps):
+        raise OptionError(
+            f"The sound is made for {own_fps} frames a second, so --fps would put it out of step."
+        )
+
+
 def check_suffix(out: Path, suffixes: Sequence[str], reason: str = "") -> None:
     if out.suffix.lower() not in suffixes:
         raise OptionError(
@@ -45,8 +56,8 @@ def check_suffix(out: Path, suffixes: Sequence[str], reason: str = "") -> None:
 
 
 def frames_of(result: Any) -> list[Image.Image]:
-    """What a pipeline drew for one prompt. Classes name and nest it differently, but all put it first."""
-    frames = result[0]
+    """What a pipeline drew for one prompt. Standard ones name and nest it differently, but put it first."""
+    frames = result.get("videos", result.get("images")) if isinstance(result, PipelineState) else result[0]
     while isinstance(frames, list) and frames and isinstance(frames[0], list):
         frames = frames[0]
     if not (isinstance(frames, list) and frames and isinstance(frames[0], Image.Image)):
@@ -54,13 +65,13 @@ def frames_of(result: Any) -> list[Image.Image]:
     return frames
 
 
-def write(frames: list[Image.Image], out: Path, fps: int) -> None:
+def write(frames: list[Image.Image], out: Path, fps: int, sound: Sound | None = None) -> None:
     target = Path(os.path.realpath(out))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=WORK_PREFIX, dir=target.parent) as work:
             partial = Path(work, f"partial{out.suffix.lower()}")
-            _encode(frames, partial, fps)
+            _encode(frames, partial, fps, sound)
             with open(partial, "r+b") as file:
                 os.fsync(file.fileno())
             if target.exists():
@@ -70,8 +81,10 @@ def write(frames: list[Image.Image], out: Path, fps: int) -> None:
         raise DestinationError(f"Cannot write {out}: {error.strerror or error}") from error
 
 
-def _encode(frames: list[Image.Image], path: Path, fps: int) -> None:
-    if path.suffix == ".mp4":
+def _encode(frames: list[Image.Image], path: Path, fps: int, sound: Sound | None) -> None:
+    if sound is not None:
+        encode_video(frames, fps, str(path), *sound)
+    elif path.suffix == ".mp4":
         _encode_mp4(frames, path, fps)
     elif len(frames) == 1:
         frames[0].save(path, quality=95)

@@ -6,16 +6,16 @@ from typing import Any
 
 import diffusers
 
-from surgery.calls import parameter_for
+from surgery.calls import call_parameters, is_modular_class, parameter_for
 from surgery.checkpoint.files import hub
-from surgery.checkpoint.files.components import TRANSFORMERS
-from surgery.checkpoint.files.documents import read_json
-from surgery.checkpoint.files.folders import INDEX
+from surgery.checkpoint.files.components import listed_components
+from surgery.checkpoint.files.index import INDEX, is_modular, is_pipeline, read_index
 from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.options import keywords
+from surgery.runtime.modular import empty_pipeline
 
 DEFAULT_FPS = 16
-VIDEO_PARAMETERS = {"num_frames", "frames", "video_length"}
+VIDEO_PARAMETERS = {"num_frames", "frames", "video_length", "segment_frame_length"}
 # diffusers' names for a pipeline that starts the same models from an image.
 FROM_IMAGE = ("Img2ImgPipeline", "ImageToVideoPipeline")
 
@@ -44,13 +44,21 @@ class Outline:
 
     @property
     def draws_video(self) -> bool:
-        return not VIDEO_PARAMETERS.isdisjoint(keywords(self.kind.__call__))
+        return not VIDEO_PARAMETERS.isdisjoint(call_parameters(self.kind))
+
+    @property
+    def gives_sound(self) -> bool:
+        """Whether the result has a sound and its rate, which is all that a file needs."""
+        outputs = self.kind().blocks.outputs if is_modular_class(self.kind) else ()
+        return {"audio", "sampling_rate"} <= {output.name for output in outputs}
 
     @property
     def fps(self) -> int:
         """The rate that the pipeline draws for, if it is told one."""
-        accepted = inspect.signature(self.kind.__call__).parameters
+        accepted = call_parameters(self.kind)
         rate = next((accepted[name].default for name in ("frame_rate", "fps") if name in accepted), None)
+        if is_modular_class(self.kind):
+            rate = rate or getattr(self.kind(), "fps", None)
         return round(rate or DEFAULT_FPS)
 
     def has(self, component: str) -> bool:
@@ -65,14 +73,15 @@ class Outline:
 
 
 def read_outline(source: str, from_image: bool, **download: Any) -> Outline:
-    found = hub.resolve(source, transformers_only=True, without=(*TRANSFORMERS, "controlnet"), **download)
-    if not (found.path / INDEX).is_file():
+    found = hub.resolve(source, without=listed_components, **download)
+    if not is_pipeline(found.path):
         raise _NoPipeline(
             f"{source!r} is not a pipeline: it has no {INDEX}. "
             "A single transformer needs --base, which names a pipeline to give it the rest."
         )
-    index = read_json(found.path / INDEX)
-    if (kind := _stock_pipeline(name := str(index.get("_class_name")))) is None:
+    index = read_index(found.path)
+    name = str(index.get("_class_name"))
+    if (kind := type(empty_pipeline(index)) if is_modular(index) else _stock_pipeline(name)) is None:
         raise CheckpointError(
             f"{source!r} is a {name}, which diffusers {diffusers.__version__} does not have."
         )
@@ -80,7 +89,7 @@ def read_outline(source: str, from_image: bool, **download: Any) -> Outline:
         kind = _from_image(kind, index)
     outline = Outline(kind, index)
 
-    accepted = keywords(kind.__call__)
+    accepted = call_parameters(kind)
     if not (outline.draws_video or "height" in accepted or "image" in accepted):
         raise OptionError(f"{name} draws no picture or video, so call it from Python.")
     for needed in ("generator", "output_type"):

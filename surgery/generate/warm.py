@@ -63,7 +63,7 @@ def _check_cache() -> None:
 def _run_requests(setup: Setup, sizes: Sequence[Size], settings: dict[str, Any]) -> None:
     given = [settings | dict(width=width, height=height, frames=frames) for width, height, frames in sizes]
     calls = [call_arguments(setup.outline.kind, **each | {"steps": each["steps"] or STEPS}) for each in given]
-    with setup.pipeline() as (pipe, _):
+    with setup.pipeline(calls[0]) as (pipe, _):
         _finish_compiling()
         for arguments in calls:
             setup.draw(pipe, PROMPT, 0, arguments)

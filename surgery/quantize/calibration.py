@@ -5,6 +5,7 @@ import importlib.util
 import io
 from typing import Any
 
+import diffusers
 import torch
 from torch import nn
 from tqdm.auto import tqdm
@@ -91,11 +92,12 @@ def calibrate(
 
 def _denoise(pipe: Any, models: nn.ModuleDict, calls: list[dict[str, Any]], seed: int) -> None:
     ran: set[nn.Module] = set()
+    output_type = "pt" if isinstance(pipe, diffusers.ModularPipeline) else "latent"  # some always decode
     with contextlib.ExitStack() as stack:
         for model in models.values():
             stack.enter_context(model.register_forward_pre_hook(lambda module, _: ran.add(module)))
         for index, call in enumerate(tqdm(calls, desc="Calibrating", unit="prompt", disable=None)):
-            defaults = {"generator": torch.Generator().manual_seed(seed + index), "output_type": "latent"}
+            defaults = {"generator": torch.Generator().manual_seed(seed + index), "output_type": output_type}
             try:
                 pipe(**defaults | call)
             except ValueError as error:

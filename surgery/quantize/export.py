@@ -4,16 +4,16 @@ import contextlib
 import io
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import diffusers
+from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
-from surgery.checkpoint.files.documents import write_json
-from surgery.checkpoint.files.folders import INDEX
+from surgery.checkpoint.files.index import without_places, write_index
 from surgery.checkpoint.files.notices import is_notice
 from surgery.checkpoint.files.staging import DestinationError, locked
 from surgery.errors import OptionError
@@ -25,10 +25,11 @@ BYTES_PER_WEIGHT = {"nvfp4": 0.5 + 1 / BLOCK, "fp8": 1}
 
 def stock_class_name(pipe: Any) -> str:
     """A checkpoint holds no code, so a subclass is written as the pipeline that it derives from."""
+    bases = (diffusers.DiffusionPipeline, diffusers.ModularPipeline)
     for kind in type(pipe).__mro__:
-        if kind is diffusers.DiffusionPipeline:
+        if kind in bases:
             break
-        if kind is getattr(diffusers, kind.__name__, None) and issubclass(kind, diffusers.DiffusionPipeline):
+        if kind is getattr(diffusers, kind.__name__, None) and issubclass(kind, bases):
             return kind.__name__
     raise OptionError(
         f"{type(pipe).__name__} derives from none of diffusers' pipelines, so no checkpoint could name it."
@@ -70,12 +71,13 @@ def workspace(out: Path, size: float) -> Iterator[Path]:
         raise DestinationError(f"Quantizing into {out} failed: {error}") from error
 
 
-def export(pipe: Any, components: Iterable[str], folder: Path, source: Path | None) -> None:
+def export(pipe: Any, components: Collection[str], folder: Path, source: Path | None) -> None:
     """Packs the calibrated models in place, and writes the pipeline with the notices of its `source`."""
     from modelopt.torch.export import export_hf_checkpoint, unified_export_hf
 
-    pipe.remove_all_hooks()
     for component, model in pipe.components.items():
+        if isinstance(model, nn.Module):
+            remove_hook_from_module(model, recurse=True)
         for name in borrowed_parts(component, model) if model is not None else ():
             setattr(model, name, None)  # the pipeline lends it again when it is loaded
     for component in components:
@@ -87,9 +89,19 @@ def export(pipe: Any, components: Iterable[str], folder: Path, source: Path | No
         unified_export_hf, "generate_diffusion_dummy_forward_fn", lambda _: lambda: None
     )
     with no_call, contextlib.redirect_stdout(io.StringIO()):
-        export_hf_checkpoint(pipe, export_dir=folder, export_attention_quantizers=True)
+        if isinstance(pipe, diffusers.DiffusionPipeline):
+            export_hf_checkpoint(pipe, export_dir=folder, export_attention_quantizers=True)
+        else:  # ModelOpt does not know modular pipelines
+            for name in pipe.pretrained_component_names:
+                part = getattr(pipe, name)
+                if name in components:
+                    export_hf_checkpoint(part, export_dir=folder / name, export_attention_quantizers=True)
+                elif part is not None:
+                    part.save_pretrained(folder / name)
     # ModelOpt copies the source's index, which misses a replaced scheduler.
-    write_json(folder / INDEX, json.loads(pipe.to_json_string()) | {"_class_name": stock_class_name(pipe)})
+    index = json.loads(pipe.to_json_string()) | {"_class_name": stock_class_name(pipe)}
+    absent = {name: [None, None] for name, part in pipe.components.items() if part is None}
+    write_index(folder, without_places(index) | absent)
     for path in source.iterdir() if source else ():
         if is_notice(path.name) and path.is_file():
             shutil.copyfile(path, folder / path.name)

@@ -12,6 +12,7 @@ from torch import nn
 
 from surgery.checkpoint.choice import spared_by_recipe
 from surgery.checkpoint.files.components import convertible_components
+from surgery.checkpoint.files.index import without_places
 from surgery.checkpoint.model.from_class import PACKAGES
 from surgery.checkpoint.model.from_recipe import describe_recipe
 from surgery.checkpoint.model.levels import describe_model
@@ -30,7 +31,7 @@ def choose_layers(
     """The names of the linears to quantize, for each component that has any. Changes nothing."""
     if isinstance(getattr(getattr(pipe, CONTROLNET, None), "nets", None), nn.ModuleList):
         raise OptionError("The pipeline has several ControlNets. Quantize with one ControlNet at a time.")
-    index = json.loads(pipe.to_json_string())
+    index = without_places(json.loads(pipe.to_json_string()))
     # The ControlNet comes last, so that ModelOpt knows a module that it borrows by the transformer's name.
     names = [name for name in convertible_components(index) if name != CONTROLNET] + [CONTROLNET]
     models = {name: model for name in names if (model := getattr(pipe, name, None)) is not None}

@@ -1,13 +1,13 @@
 """`quantize_pipeline`: choose the layers, calibrate, export, convert."""
 
 import dataclasses
-import inspect
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from surgery.calls import call_parameters
 from surgery.checkpoint.convert import prepare
 from surgery.checkpoint.files import hub
 from surgery.checkpoint.files.staging import DestinationError, check_destination
@@ -61,10 +61,11 @@ def quantize_pipeline(
     calls = [arguments | ({"prompt": call} if isinstance(call, str) else dict(call)) for call in prompts]
     layers = choose_layers(pipe, recipe, ignore, format)
     stock_class_name(pipe)
-    if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(pipe.__call__).parameters.values()):
-        own = keywords(quantize_pipeline)
-        refuse_unknown((name for call in calls for name in call), (*own, *keywords(pipe.__call__)))
-    source = Path(pipe.name_or_path) if pipe.name_or_path and os.path.isdir(pipe.name_or_path) else None
+    accepted = call_parameters(type(pipe))
+    if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+        refuse_unknown((name for call in calls for name in call), (*keywords(quantize_pipeline), *accepted))
+    origin = getattr(pipe, "name_or_path", None)
+    source = Path(origin) if origin and os.path.isdir(origin) else None
     target = check_output(out, source, keep_export, force)
 
     with workspace(target, export_bytes(pipe, layers, format)) as folder:

@@ -1,7 +1,8 @@
 """`surgery quantize`: loads an unquantized pipeline from a folder or the Hub, and quantizes it."""
 
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 
 from surgery.calls import call_arguments, choose_device, lacks_text_encoder, read_prompts
 from surgery.checkpoint.files import hub
-from surgery.checkpoint.files.folders import INDEX, Checkpoint, carried_files, open_checkpoint
-from surgery.checkpoint.findings import Findings, printable
+from surgery.checkpoint.files.components import listed_components
+from surgery.checkpoint.files.folders import Checkpoint, carried_files, open_checkpoint
+from surgery.checkpoint.files.index import INDEX, index_file, is_modular, is_pipeline, read_index
+from surgery.checkpoint.findings import Finding, Findings, printable
 from surgery.checkpoint.model.from_class import find_class
 from surgery.checkpoint.report import Report
 from surgery.errors import CheckpointError, SurgeryError
@@ -21,6 +24,7 @@ from surgery.quantize.calibration import require_modelopt
 from surgery.quantize.method import choose_method
 from surgery.quantize.pipeline import check_output, quantize_pipeline
 from surgery.resources import user_path
+from surgery.runtime import modular
 
 
 @also_takes(*HUB_OPTIONS)
@@ -43,6 +47,7 @@ def quantize_source(
     negative_prompt: str | None = None,
     image: Path | None = None,
     control_image: Path | None = None,
+    arg: Sequence[tuple[str, str]] | None = None,
     seed: int = 0,
     device: str | None = None,
     offload: bool = False,
@@ -54,8 +59,10 @@ def quantize_source(
     lines = read_prompts(user_path(prompts))
     place = choose_device(device)
     check_output(out, user_path(src) if os.path.exists(user_path(src)) else None, keep_export, force)
-    checkpoint = _open_unquantized(hub.resolve(src, **download).path)
-    pipeline_class = _pipeline_class(checkpoint)
+    outline = hub.resolve(src, without=listed_components, **download)
+    if not is_pipeline(path := outline.path):
+        raise CheckpointError(f"{path} has no {INDEX}. Calibration runs a whole pipeline.")
+    pipeline_class = _pipeline_class(index := read_index(path))
     arguments = call_arguments(
         pipeline_class,
         steps=steps,
@@ -66,31 +73,39 @@ def quantize_source(
         negative_prompt=negative_prompt,
         image=image,
         control_image=control_image,
+        arg=arg,
     )
+    download["revision"] = outline.revision
+    idle = modular.idle_transformers(index, arguments)
+    checkpoint = _open_unquantized(hub.resolve(src, without=idle, **download).path, idle)
     pipe = _load(pipeline_class, checkpoint)
     try:
         if offload:
-            pipe.enable_model_cpu_offload(device=place)
+            modular.enable_model_offload(pipe, place)
         else:
             pipe.to(place)
         options: dict[str, Any] = dict(ignore=ignore, keep_export=keep_export, force=force, recipe=recipe)
-        return quantize_pipeline(
+        report = quantize_pipeline(
             pipe, out, lines, format=format, algorithm=algorithm, seed=seed, **options, **arguments
         )
     except torch.OutOfMemoryError as error:
         raise SurgeryError(f"{place} ran out of memory. Try --offload, or a smaller size.") from error
+    cause, remedy = (
+        "These calls do not use it, so it is left out.",
+        "`convert --format` quantizes it without data.",
+    )
+    left_out = [Finding("warning", str(out), name, cause, remedy) for name in idle]
+    return dataclasses.replace(report, findings=(*report.findings, *left_out))
 
 
-def _open_unquantized(path: Path) -> Checkpoint:
+def _open_unquantized(path: Path, without: Collection[str]) -> Checkpoint:
     """Refuses pickles, custom code, unknown classes and quantized weights before anything is loaded."""
     findings = Findings()
-    checkpoint = open_checkpoint(path, None, findings)
+    checkpoint = open_checkpoint(path, None, findings, given=dict.fromkeys(without))
     carried_files(checkpoint, findings)
     findings.raise_faults()
-    if checkpoint.index is None:
-        raise CheckpointError(f"{path} has no model_index.json. Calibration runs a whole pipeline.")
     for transformer in checkpoint.transformers:
-        find_class(checkpoint.index[transformer.name][1], path / INDEX)
+        find_class((checkpoint.index or {})[transformer.name][1], index_file(path))
         if (transformer.config or {}).get("quantization_config"):
             raise CheckpointError(
                 f"{transformer.path} is already quantized. Give the BF16 model, or use `convert`."
@@ -98,8 +113,10 @@ def _open_unquantized(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _pipeline_class(checkpoint: Checkpoint) -> Any:
-    name = (checkpoint.index or {})["_class_name"]
+def _pipeline_class(index: dict[str, Any]) -> Any:
+    if is_modular(index):
+        return type(modular.empty_pipeline(index))
+    name = str(index.get("_class_name"))
     found = getattr(diffusers, name, None)
     if not (isinstance(found, type) and issubclass(found, diffusers.DiffusionPipeline)):
         raise CheckpointError(f"{printable(name)} is not one of diffusers' pipelines.")
@@ -111,8 +128,19 @@ def _load(pipeline_class: Any, checkpoint: Checkpoint) -> Any:
     dtypes = component_dtypes(index, torch.bfloat16)  # each component is saved as it is loaded
     absent = {key: None for key, entry in index.items() if entry == [None, None]}
     try:
-        pipe = pipeline_class.from_pretrained(checkpoint.path, dtype=dtypes, use_safetensors=True, **absent)
-    except (OSError, ValueError, AttributeError) as error:  # the last, for a class that a library lacks
+        if is_modular(index):
+            modular.require_folders(checkpoint.path, index, absent)
+            pipe = modular.assemble(checkpoint.path, index, torch.bfloat16, absent)
+        else:
+            pipe = pipeline_class.from_pretrained(
+                checkpoint.path, dtype=dtypes, use_safetensors=True, **absent
+            )
+    except (
+        OSError,
+        ValueError,
+        ImportError,
+        AttributeError,
+    ) as error:  # the last, for a class that a library lacks
         raise CheckpointError(f"diffusers cannot load {checkpoint.path}: {printable(error, 2000)}") from error
     if lacks_text_encoder(pipe):
         raise CheckpointError(

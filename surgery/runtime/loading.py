@@ -11,7 +11,7 @@ import diffusers
 import torch
 
 from surgery import families, progress
-from surgery.checkpoint.base import SECOND, locate
+from surgery.checkpoint.base import FIRST, SECOND, locate
 from surgery.checkpoint.cache import discard, ensure_converted
 from surgery.checkpoint.choice import Request
 from surgery.checkpoint.descriptors import QUANT_METHOD
@@ -19,14 +19,15 @@ from surgery.checkpoint.files import hub
 from surgery.checkpoint.files.components import TRANSFORMERS, convertible_components
 from surgery.checkpoint.files.documents import read_json
 from surgery.checkpoint.files.experts import BOUNDARY
-from surgery.checkpoint.files.folders import CONFIG, INDEX
+from surgery.checkpoint.files.folders import CONFIG
+from surgery.checkpoint.files.index import INDEX, index_file, is_modular, is_pipeline, read_index
 from surgery.checkpoint.files.tensors import read_folder
 from surgery.checkpoint.findings import UnsoundCheckpoint, printable
 from surgery.checkpoint.format.integrity import Verification
 from surgery.engine.precision import resolve
 from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.options import HUB_OPTIONS, NAMES, Options, also_takes, keywords, refuse_unknown
-from surgery.runtime import quantizer
+from surgery.runtime import modular, quantizer
 from surgery.runtime.configure import check_options
 from surgery.runtime.decoder import checked_decoder, choose_decoder
 from surgery.runtime.memory import advises_offloading
@@ -77,9 +78,9 @@ def load_transformer(
     chosen = Options.at_load(**options)
     target = _check_device(device, dtype, chosen)
     found = hub.resolve(
-        source, subfolder=subfolder, transformers_only=True, without=TRANSFORMERS[1:], **fetching
+        source, subfolder=subfolder, transformers_only=True, without=_beside_the_denoiser, **fetching
     )
-    path = found.path / _denoiser(found.path / INDEX) if (found.path / INDEX).is_file() else found.path
+    path = found.path / _denoiser(found.path) if is_pipeline(found.path) else found.path
     return _from_converted(path, found, reading, lambda folder: _load(folder, target, dtype, chosen))
 
 
@@ -101,6 +102,9 @@ def load_pipeline(
 
     With `base`, `source` is one transformer, and that pipeline gives the other components. If it has two
     experts, `transformer_2` is the second: a file, a folder or a Hub id.
+
+    A modular pipeline takes its components, its settings and `workflow`. A transformer that the workflow
+    does not use, or that is given as None, is not fetched, converted or loaded.
     """
     dtype, decoder = options.pop("torch_dtype", dtype), checked_decoder(decoder)
     fetching, reading = _take(options, HUB_OPTIONS), _take_reading(options)
@@ -110,17 +114,28 @@ def load_pipeline(
     # A pipeline can do without its second expert only if it has no boundary to hand over at.
     settled = options.get(SECOND) is not None or (SECOND in options and BOUNDARY in options)
     found, rest = locate(
-        source, base, second, config=reading.get("config"), without_second=settled, **fetching
+        source,
+        base,
+        second,
+        config=reading.get("config"),
+        without_second=settled,
+        without=lambda index: modular.left_out(index, options),
+        **fetching,
     )
-    index = (rest.pipeline if rest else found).path / INDEX
-    if not index.is_file():
+    home = (rest.pipeline if rest else found).path
+    if not is_pipeline(home):
         raise CheckpointError(
             f"{os.fspath(source)!r} is not a pipeline: it has no {INDEX}. Pass the pipeline that it belongs "
             "to as base= (--base), or open it alone with load_transformer."
         )
-    reading["base"] = rest
-    if kind := _pipeline_class(read_json(index)):
-        ours = (*keywords(load_pipeline), *NAMES, *HUB_OPTIONS, *_SOURCE_ARGUMENTS)
+    index, ours = read_index(home), (*keywords(load_pipeline), *NAMES, *HUB_OPTIONS, *_SOURCE_ARGUMENTS)
+    reading |= {"base": rest, "without": modular.left_out(index, options)}
+    if is_modular(index):
+        refuse_unknown(options, (*ours, *modular.keywords_of(index)))
+        modular.require_folders(home, index, options, TRANSFORMERS if rest else ())
+        if rest and FIRST in reading["without"]:
+            raise OptionError(f"With base=, the source becomes `{FIRST}`, which would go unused here.")
+    elif kind := _pipeline_class(index):
         refuse_unknown(options, (*ours, *keywords(kind.__init__), *_PIPELINE_ARGUMENTS))
     pipeline = _from_converted(
         found.path, found, reading, lambda folder: _assemble(folder, target, dtype, chosen, dict(options))
@@ -171,9 +186,10 @@ def _pipeline_class(index: dict[str, Any]) -> Any:
 def _assemble(
     folder: Path, device: torch.device, dtype: torch.dtype, options: Options, given: dict[str, Any]
 ) -> Any:
-    index = read_json(folder / INDEX)
-    if (kind := _pipeline_class(index)) is None:
+    index = read_index(folder)
+    if (kind := _pipeline_class(index)) is None and not is_modular(index):
         raise CheckpointError(f"{folder / INDEX}: diffusers has no pipeline {index.get('_class_name')!r}.")
+    given |= dict.fromkeys(modular.left_out(index, given))
     for name, entry in index.items():
         if name in given:
             continue
@@ -182,12 +198,19 @@ def _assemble(
         elif name in convertible_components(index) and _is_repacked(folder / name):
             given[name] = _load(folder / name, device, dtype, options)
     with _as_checkpoint_error(folder):
+        if is_modular(index):
+            return modular.assemble(folder, index, dtype, given)
         return kind.from_pretrained(folder, dtype=families.component_dtypes(index, dtype), **given)
 
 
-def _denoiser(index: Path) -> str:
+def _beside_the_denoiser(index: dict[str, Any]) -> list[str]:
+    names = convertible_components(index)
+    return [name for name in names if name != FIRST] if FIRST in names else [SECOND]
+
+
+def _denoiser(pipeline: Path) -> str:
     """The component that is meant when a pipeline is given without a subfolder."""
-    names = convertible_components(read_json(index))
+    index, names = index_file(pipeline), convertible_components(read_index(pipeline))
     if TRANSFORMERS[0] in names:
         return TRANSFORMERS[0]
     if len(names) == 1 and names[0] not in TRANSFORMERS:  # a second expert is only loaded by its name

@@ -1,7 +1,7 @@
 """Makes `save_pretrained` write a checkpoint that loads, or refuse before it touches the folder.
 
 diffusers writes the config, and a pipeline's other components, before it consults a quantizer. So its
-two methods are wrapped. For anything without a re-packed model, the wrappers only call the original.
+methods are wrapped. For anything without a re-packed model, the wrappers only call the original.
 """
 
 import functools
@@ -45,6 +45,7 @@ DTYPES = {
     torch.bool: "BOOL",
 }
 _PUSH_ARGUMENTS = ("repo_id", "token", "private", "commit_message", "create_pr")
+_MODULAR_ARGUMENTS = ("overwrite_modular_index", "update_model_card")
 _MODEL = Path("the model")
 
 
@@ -60,9 +61,10 @@ class _InMemory(Stored):
 
 @functools.cache
 def guard_saving() -> None:
-    """Wraps the two methods, once in a process."""
+    """Wraps the methods, once in a process."""
     owner: Any
-    for owner, save in ((diffusers.ModelMixin, _save_model), (diffusers.DiffusionPipeline, _save_pipeline)):
+    for owner in (diffusers.ModelMixin, diffusers.DiffusionPipeline, diffusers.ModularPipeline):
+        save = _save_model if owner is diffusers.ModelMixin else _save_pipeline
         owner.save_pretrained = _wrap(owner.save_pretrained, save)
 
 
@@ -71,14 +73,15 @@ def _wrap(stock: Callable[..., Any], save: Callable[..., Any]) -> Callable[..., 
 
     @functools.wraps(stock)  # a pipeline reads the signatures of its components' methods
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        parts = vars(self).values() if isinstance(self, diffusers.DiffusionPipeline) else [self]
+        parts = [self] if isinstance(self, torch.nn.Module) else vars(self).values()
         models = [part for part in parts if isinstance(part, torch.nn.Module) and is_loaded(part)]
         if not models:
             return stock(self, *args, **kwargs)
         arguments = dict(signature.bind(self, *args, **kwargs).arguments)
         arguments |= arguments.pop("kwargs", {})
         del arguments["self"]
-        refuse_unknown(arguments, (*keywords(stock), *_PUSH_ARGUMENTS))
+        own = _MODULAR_ARGUMENTS if isinstance(self, diffusers.ModularPipeline) else ()
+        refuse_unknown(arguments, (*keywords(stock), *_PUSH_ARGUMENTS, *own))
         folder = resources.user_path(arguments.pop("save_directory"))
         if not arguments.get("safe_serialization", True) or arguments.get("use_flashpack"):
             raise OptionError(

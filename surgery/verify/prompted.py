@@ -48,7 +48,7 @@ def run(
     if not outline.draws_video:
         output.check_suffix(out, output.PICTURE_SUFFIXES, f", since {outline.kind.__name__} draws a picture")
 
-    with setup.pipeline() as (pipe, _):
+    with setup.pipeline(arguments) as (pipe, _):
 
         def draw(arguments: dict[str, Any] = arguments) -> Frames:
             return output.frames_of(setup.draw(pipe, prompt, seed, arguments))

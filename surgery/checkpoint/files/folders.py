@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from surgery.checkpoint.descriptors import QUANT_METHOD
-from surgery.checkpoint.files import limits, tensors
+from surgery.checkpoint.files import limits, signatures, tensors
 from surgery.checkpoint.files.components import (
     TRANSFORMERS,
     convertible_components,
@@ -16,13 +16,14 @@ from surgery.checkpoint.files.components import (
 )
 from surgery.checkpoint.files.documents import FETCH_LFS, LFS_POINTER, brief, open_file, read_json
 from surgery.checkpoint.files.experts import check_experts
+from surgery.checkpoint.files.index import BLOCKS, INDEX, index_file, is_modular, read_index
 from surgery.checkpoint.files.pipeline_index import check_classes
 from surgery.checkpoint.files.tensors import NO_PICKLES, PICKLES, Weights
 from surgery.checkpoint.files.zeros import probe_for_holes
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, UnsoundCheckpoint, fault
 
-INDEX = "model_index.json"
 CONFIG = "config.json"
+BLOCKS_CONFIG = "modular_config.json"  # points to the code of a modular pipeline that brings its own
 NO_CODE = "Code that comes with a checkpoint is never run; use a stock diffusers class."
 
 
@@ -62,7 +63,7 @@ Given = Mapping[str, Transformer | None]
 @dataclass
 class Checkpoint:
     path: Path
-    index: dict[str, Any] | None = None  # a pipeline's model_index.json
+    index: dict[str, Any] | None = None  # a pipeline's, as `read_index` gives it
     transformers: list[Transformer] = field(default_factory=list)
     components: list[str] = field(default_factory=list)  # the pipeline's other folders
 
@@ -83,7 +84,7 @@ def open_checkpoint(
     with findings.collect():
         if not os.path.exists(path):
             raise fault(path, None, "There is no such file or folder.", "Check the path.")
-        if path.is_dir() and os.path.lexists(path / INDEX):
+        if path.is_dir() and os.path.lexists(index_file(path)):
             _open_pipeline(checkpoint, config, findings, quantizing, given or {})
         else:
             checkpoint.transformers.append(open_transformer("", path, config))
@@ -113,12 +114,17 @@ def open_transformer(name: str, path: Path, config: Path | None) -> Transformer:
 def _open_pipeline(
     checkpoint: Checkpoint, config: Path | None, findings: Findings, quantizing: bool, given: Given
 ) -> None:
-    file = checkpoint.path / INDEX
-    checkpoint.index = index = read_json(file)
+    file = index_file(checkpoint.path)
+    checkpoint.index = index = read_index(checkpoint.path)
     if not isinstance(name := index.get("_class_name"), str) or not name.isidentifier():
         raise fault(file, None, f"The pipeline class {brief(name)} is not one of diffusers'.", NO_CODE)
     before = findings.fault_count
     convertible = convertible_components(index)
+    if is_modular(index):
+        _check_blocks(index, file)
+        # Each workflow may have a transformer of its own, and people download those that they need.
+        present = [name for name in convertible if given.get(name, os.path.isdir(checkpoint.path / name))]
+        convertible = present or convertible
     main = [name for name in convertible if name in TRANSFORMERS] or convertible
     # The others join in if they are quantized, or, in a pipeline that is re-packed, if they are too.
     repacked = any(_quant_method(checkpoint.path, name) == QUANT_METHOD for name in main)
@@ -135,16 +141,16 @@ def _open_pipeline(
             folder = checkpoint.path / name
             if os.path.lexists(folder / f"{entry[0]}.py"):
                 raise fault(folder / f"{entry[0]}.py", None, "diffusers would import this file.", NO_CODE)
-            if name not in (*main, *others):
-                checkpoint.components.append(name)
-            elif name in given:
+            if name in given:
                 checkpoint.transformers += filter(None, [given[name]])
+            elif name not in (*main, *others):
+                checkpoint.components.append(name)
             elif folder.is_dir():
                 checkpoint.transformers.append(
                     open_transformer(name, folder, config if name in main else None)
                 )
             else:
-                raise fault(folder, None, f"{INDEX} lists this folder, but it is missing.", DOWNLOAD_AGAIN)
+                raise fault(folder, None, _missing(checkpoint), DOWNLOAD_AGAIN)
     quantized = {
         part.name for part in checkpoint.transformers if (part.config or {}).get("quantization_config")
     }
@@ -158,6 +164,19 @@ def _open_pipeline(
         check_classes(index, file, findings)
         check_experts(index, file, {part.name: part for part in checkpoint.transformers}, findings)
     index |= {name: [None, None] for name, part in given.items() if part is None and name in index}
+
+
+def _check_blocks(index: dict[str, Any], file: Path) -> None:
+    known, blocks = signatures.exported_names(), index.get(BLOCKS)
+    if blocks is not None and known and str(blocks) not in known:
+        raise fault(file, None, f"The pipeline's blocks, {brief(blocks)}, are not diffusers'.", NO_CODE)
+    if os.path.lexists(own := file.with_name(BLOCKS_CONFIG)) and "auto_map" in read_json(own):
+        raise fault(own, None, "The pipeline's blocks are code of its own.", NO_CODE)
+
+
+def _missing(checkpoint: Checkpoint) -> str:
+    elsewhere = " It is never fetched from the repository named there." * is_modular(checkpoint.index or {})
+    return f"{index_file(checkpoint.path).name} lists this folder, but it is missing.{elsewhere}"
 
 
 def _quant_method(pipeline: Path, component: str) -> str:
@@ -182,7 +201,7 @@ def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
         folder = checkpoint.path / name
         if not folder.is_dir():
             remedy = f"Download it, or pass `{name}` when loading the pipeline."
-            findings.add("warning", folder, None, f"{INDEX} lists this folder, but it is missing.", remedy)
+            findings.add("warning", folder, None, _missing(checkpoint), remedy)
             continue
         if _quant_method(checkpoint.path, name).startswith("modelopt"):
             cause = "ModelOpt quantized this component, and it is carried over without being re-packed."

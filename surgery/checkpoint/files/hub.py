@@ -19,7 +19,8 @@ import huggingface_hub as client
 from huggingface_hub import errors
 
 from surgery.checkpoint.files.components import convertible_components, listed_components
-from surgery.checkpoint.files.folders import CONFIG, INDEX
+from surgery.checkpoint.files.folders import CONFIG
+from surgery.checkpoint.files.index import INDEX, MODULAR_INDEX, is_modular, is_pipeline, without_places
 from surgery.checkpoint.files.notices import is_notice
 from surgery.checkpoint.files.patience import LISTING_REQUESTS, Answer, default_timeout, in_time
 from surgery.checkpoint.files.tensors import PICKLES, WEIGHTS_STEM
@@ -37,6 +38,9 @@ SNAPSHOT = re.compile(
 VARIANT = re.compile(r".*\.(\w+(-\d+-of-\d+)?\.safetensors|safetensors\.index\.\w+\.json)")
 COMPONENT_FILES = (".safetensors", ".json", ".txt", ".model", ".jinja")
 NOT_THE_HUB = "the answer is not the Hub's; it may be the page of a proxy or a login"
+Names = (
+    Collection[str] | Callable[[dict[str, Any]], Collection[str]]
+)  # components, or a way from the index to them
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def resolve(
     cache_dir: str | os.PathLike[str] | None = None,
     local_files_only: bool = False,
     transformers_only: bool = False,
-    without: Collection[str] = (),
+    without: Names = (),
     configs_only: Collection[str] = (),
 ) -> Resolved:
     """Find `src` on disk, or else fetch what is needed of `owner/name[/folder or file]` from the Hub.
@@ -110,7 +114,7 @@ def _describe(path: Path) -> Resolved:
     full = Path(os.path.abspath(path))
     if cached := SNAPSHOT.fullmatch(full.as_posix()):
         return Resolved(path, Path(cached["root"]), f"{cached['owner']}/{cached['name']}", cached["commit"])
-    return Resolved(path, full.parent if path.is_dir() and (full.parent / INDEX).is_file() else path)
+    return Resolved(path, full.parent if path.is_dir() and is_pipeline(full.parent) else path)
 
 
 class _Unanswered(Exception):
@@ -203,14 +207,17 @@ def _choose(
     repo: _Repo,
     target: PurePosixPath,
     transformers_only: bool,
-    without: Collection[str],
+    without: Names,
     configs_only: Collection[str],
 ) -> tuple[PurePosixPath, list[PurePosixPath]]:
     """What to open, and the files that takes."""
-    if target / INDEX in repo.files:
+    if indexes := [target / name for name in (INDEX, MODULAR_INDEX) if target / name in repo.files]:
         needed = [name for name in repo.children(target) if name.suffix == ".json"]
         # These names only select among the repository's own files; the check judges them.
-        index = _read_index(repo, target / INDEX)
+        index = _read_index(repo, indexes[0])
+        if is_modular(index):
+            index = without_places(_read_index(repo, indexes[-1]))
+        without = without(index) if callable(without) else without
         for component in convertible_components(index) if transformers_only else listed_components(index):
             if component in configs_only:
                 needed += [name for name in repo.children(target / component) if name.name == CONFIG]

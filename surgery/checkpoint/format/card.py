@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from surgery.checkpoint.files.folders import INDEX
+from surgery.checkpoint.files.index import is_pipeline
 from surgery.checkpoint.files.notices import BASE_PREFIX, CARD, SOURCE_CARD, is_notice
 from surgery.checkpoint.findings import printable
 
@@ -66,7 +66,7 @@ def write_card(
     metadata |= {"library_name": "diffusers", "tags": ["dit-surgery", "quantized"]}
 
     links = ", ".join(f"[`{name}`]({name})" for name in sorted(notices))
-    pipeline = (out / INDEX).is_file()
+    pipeline = is_pipeline(out)
     body = BODY.format(
         title=f"{_code(repo_id)}, re-packed" if repo_id else "Re-packed checkpoint",
         origin=f"The source is {_code(repo_id)} at revision {_code(revision)}."

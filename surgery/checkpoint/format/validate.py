@@ -11,7 +11,8 @@ import numpy as np
 from surgery.checkpoint.descriptors import Plan
 from surgery.checkpoint.files import hashing, limits, tensors, values
 from surgery.checkpoint.files.documents import brief, parse_json, read_json, read_limited
-from surgery.checkpoint.files.folders import CONFIG, INDEX
+from surgery.checkpoint.files.folders import CONFIG
+from surgery.checkpoint.files.index import is_pipeline
 from surgery.checkpoint.files.manifest import read_manifest
 from surgery.checkpoint.files.tensors import FLOATS, Stored, Weights
 from surgery.checkpoint.findings import CONVERT_AGAIN, Findings, fault
@@ -148,7 +149,7 @@ def _check_identity(config: Config, weights: Weights, file: Path, findings: Find
     samples = {name: checksums.sample(t) for name, t in weights.tensors.items() if checksums.is_integer(t)}
     _compare_blocks(checksums.by_block(samples, config.blocks), sums.quick, file, findings)
     folder = file.absolute().parent
-    if (folder.parent / INDEX).is_file() and (manifest := read_manifest(folder.parent)):
+    if is_pipeline(folder.parent) and (manifest := read_manifest(folder.parent)):
         homes = [name for name, identity in manifest.transformers.items() if identity == sums.identity]
         if homes and folder.name not in homes and folder.name in manifest.transformers:
             cause = f"This folder holds the expert that was converted as {brief(homes[0])}."
