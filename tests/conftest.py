@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. Nothing here imports ModelOpt until an export has to be made."""
 
+import gc
 import importlib.util
 import os
 import re
@@ -66,6 +67,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every full collection would walk the libraries' objects again
 
 
 @pytest.hookimpl(tryfirst=True)

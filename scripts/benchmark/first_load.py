@@ -37,7 +37,8 @@ def _compare(settings: Settings) -> Record:
             tree.convert(source, Path(folder, tree.name))
         shutil.rmtree(source)
         rounds = [
-            [seconds(tree, Path(folder, tree.name), settings) for tree in rivals] for _ in range(ROUNDS)
+            [seconds(tree, Path(folder, tree.name), settings) for tree in rivals]
+            for _ in range(1 if settings.tiny else ROUNDS)
         ]
     ours, *baseline = map(min, zip(*rounds, strict=True))  # the first round compiles the kernels
     return {"seconds": ours} | (

@@ -8,11 +8,12 @@ from tests.ops import interpreter, test_gemm, test_selftest
 from tests.ops.gemm_cases import GELU, check, make_case, make_store, make_uncalibrated_case
 
 seed = test_gemm.seed
+SAME_ON_ADA = ("cublas", "768", "a_library_that_refuses", "unswizzled_scales_in_the_gemm")
 
 
 @pytest.fixture(autouse=True, params=[90, 89])
 def pretend(request, monkeypatch):
-    if request.param == 89 and ("cublas" in request.node.name or "768" in request.node.name):
+    if request.param == 89 and any(word in request.node.name for word in SAME_ON_ADA):
         pytest.skip("nothing that the other cases do not cover")
     interpreter.install(monkeypatch, request.param)
     if request.cls is TestFaults:  # the self-test needs `Gemm` as its reference

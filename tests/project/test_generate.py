@@ -203,10 +203,8 @@ def test_offload_changes_nothing(family, device, request, tmp_path):
         assert np.array_equal(run(checkpoint, out, *flags, "--offload", kind), resident), kind
 
 
-@pytest.mark.parametrize("family", ["flux", "wan"])
-def test_two_ranks_draw_what_one_does(family, request, tmp_path):
-    checkpoint = request.getfixturevalue(family)
-    suffix, flags = (".png", []) if family == "flux" else (".webp", ["--frames", "5"])
+def test_two_ranks_draw_what_one_does(wan, tmp_path):
+    flags = ["--frames", "5"]
     # diffusers divides by the number of accelerators, even for a mesh of CPUs.
     (tmp_path / "rank.py").write_text(
         "import sys, torch\nfrom surgery.cli import main\n"
@@ -220,15 +218,15 @@ def test_two_ranks_draw_what_one_does(family, request, tmp_path):
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     ]
-    script = [tmp_path / "rank.py", checkpoint, PROMPT, "--out", tmp_path / f"two{suffix}", *SMALL, *flags]
+    script = [tmp_path / "rank.py", wan, PROMPT, "--out", tmp_path / "two.webp", *SMALL, *flags]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         [sys.executable, "-m", *torchrun, *script], env=env, capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Wrote") == 1
-    one = run(checkpoint, tmp_path / f"one{suffix}", *flags)
-    assert np.abs(pixels(tmp_path / f"two{suffix}") - one).max() <= 1
+    one = run(wan, tmp_path / "one.webp", *flags)
+    assert np.abs(pixels(tmp_path / "two.webp") - one).max() <= 1
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,8 @@ def test_running_out_of_memory_names_the_next_offload(generate, monkeypatch, fla
 
 
 @pytest.mark.parametrize("name", ["fox.png", "fox.gif", "fox.webp", "fox.mp4"])
-def test_a_write_that_fails_halfway_keeps_the_earlier_file(tmp_path, name):
+def test_a_write_that_fails_halfway_keeps_the_earlier_file(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # the limit would cut short what an import caches
     noise = np.random.default_rng(0).integers(0, 256, (3, 128, 128, 3), dtype=np.uint8)
     (out := tmp_path / name).write_text("earlier")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
