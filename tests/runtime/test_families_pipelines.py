@@ -31,7 +31,7 @@ from tests.support.pipelines import t5_parts
 PROMPTS = ["a red fox", "two blue cats on a wall"]
 SIZE = dict(height=32, width=32, num_inference_steps=2)
 PICTURE = Image.radial_gradient("L").convert("RGB").resize((32, 32))
-VIDEO_VAE = dict(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+VIDEO_VAE = dict(base_dim=8, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
 
 
 def qwen_parts(width, layers=2, kind=transformers.Qwen3Model, **changes):

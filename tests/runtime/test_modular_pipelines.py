@@ -5,7 +5,6 @@ import shutil
 import sys
 
 import diffusers
-import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
@@ -195,7 +194,7 @@ def test_generate_fetches_one_transformer_and_draws_what_stock_draws(saved, hub,
 
 
 def test_an_mp4_has_the_sound(saved, tmp_path):
-    av = pytest.importorskip("av")
+    av, imageio_ffmpeg = map(pytest.importorskip, ("av", "imageio_ffmpeg"))
     out = tmp_path / "out.mp4"
     assert generate(saved[2], out, "--fps", "8") == 2
     assert generate(saved[2], out) == 0
