@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
 from surgery.errors import OptionError
@@ -80,6 +81,15 @@ def _read_pictures(path: Path, animated: bool) -> list[Image.Image]:
         with Image.open(path) as image:
             # The further pictures of a camera's JPEG are previews.
             frames = ImageSequence.Iterator(image) if animated and image.format != "MPO" else [image]
-            return [ImageOps.exif_transpose(frame).convert("RGB") for frame in frames]
+            return [_in_rgb(ImageOps.exif_transpose(frame)) for frame in frames]
     except (OSError, Image.DecompressionBombError) as error:
         raise OptionError(f"The image {path} cannot be read: {error}") from None
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    """Pillow clips wider values at 255, which would turn a depth map white."""
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise OSError("its values have no fixed range. Save it as a PNG of 8 or 16 bits.")
+    return image.convert("RGB")

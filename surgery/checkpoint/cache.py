@@ -17,9 +17,11 @@ from surgery.checkpoint.files.hub import SNAPSHOT, Resolved
 from surgery.checkpoint.files.manifest import list_files
 from surgery.checkpoint.files.staging import DestinationError, locked, remove
 from surgery.checkpoint.files.write import SHARD_BYTES
-from surgery.checkpoint.findings import Findings, describe, printable
+from surgery.checkpoint.findings import Finding, Findings, describe, printable
 from surgery.checkpoint.source.reading import Overrides
 from surgery.checkpoint.source.unquantized import compare_repacked, judge_request
+
+LATE_WARNINGS = "warnings.txt"  # what only reading all the data showed, which later loads skip
 
 
 def ensure_converted(
@@ -67,7 +69,7 @@ def ensure_converted(
         [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats],
     ]
     home = resources.cache_folder("converted") / hashing.of_json(request)
-    out = home / hashing.of_json(state)
+    out, early = home / hashing.of_json(state), _warnings(job.findings)
     try:
         if not _is_whole(out):
             home.parent.mkdir(parents=True, exist_ok=True)
@@ -75,15 +77,24 @@ def ensure_converted(
                 if not _is_whole(out):
                     remove(home)
                     job.write(out, force=False, shard_bytes=SHARD_BYTES, progress=progress, link=True)
+                    if late := describe(f for f in _warnings(job.findings) if f not in early):
+                        (out / LATE_WARNINGS).write_text("\n".join(late), encoding="utf-8")
                     _receipt(out).touch()
     except OSError as error:
         message = f"Cannot write the cache {home}: {error.strerror}. Set SURGERY_CACHE to another folder."
         raise DestinationError(message) from error
     with suppress(OSError):  # a read-only cache serves too
         os.utime(home)  # `prune` keeps what was used last
-    if lines := describe(finding for finding in job.findings if finding.severity == "warning"):
+    lines = describe(early)
+    with suppress(FileNotFoundError):
+        lines += (out / LATE_WARNINGS).read_text(encoding="utf-8").splitlines()
+    if lines:
         warnings.warn("\n".join([f"{printable(path)} runs, but:", *lines]), stacklevel=2)
     return out
+
+
+def _warnings(findings: Findings) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "warning"]
 
 
 def _place(path: Path) -> str:

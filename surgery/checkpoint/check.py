@@ -1,6 +1,7 @@
 """Checks a source or a re-packed checkpoint, and reports every finding in one run."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from surgery.checkpoint.base import Location, locate, open_with_base
 from surgery.checkpoint.choice import Patterns
 from surgery.checkpoint.files import hashing
+from surgery.checkpoint.files.documents import check_json, require_plain_utf8
 from surgery.checkpoint.files.folders import CONFIG, Checkpoint, Transformer, carried_files
+from surgery.checkpoint.files.index import index_file
 from surgery.checkpoint.files.manifest import MANIFEST, read_manifest
 from surgery.checkpoint.files.progress import progress_bar
 from surgery.checkpoint.files.tensors import Weights
@@ -82,9 +85,14 @@ def check(
         if os.path.exists(
             os.path.expanduser(base or src)
         ):  # from the Hub, only the transformers were fetched
-            carried_files(checkpoint, findings)
-            if checkpoint.repacked and checkpoint.index and not (quick or base):
-                _check_carried(checkpoint, findings, progress)
+            carried = carried_files(checkpoint, findings)
+            if not quick:
+                _check_each_json(check_json, carried, findings)
+            if checkpoint.repacked and checkpoint.index and not base:
+                # A source's JSON files are recoded by its conversion, but these are loaded as they are.
+                _check_each_json(require_plain_utf8, [index_file(checkpoint.path), *carried], findings)
+                if not quick:
+                    _check_carried(checkpoint, findings, progress)
     return Report(location.path, tuple(findings), tuple(summaries))
 
 
@@ -123,6 +131,13 @@ def _check_repacked(transformer: Transformer, findings: Findings, quick: bool, p
     layout = Layout("re-packed", "low", "swizzled", (evidence,))
     sizes = measure(weights.tensors.values())
     return Summary(transformer.name, config.model_class, config.family, layout, plan, sizes, config.source)
+
+
+def _check_each_json(test: Callable[[Path], None], files: list[Path], findings: Findings) -> None:
+    for path in files:
+        if path.suffix == ".json":
+            with findings.collect():
+                test(path)
 
 
 def _check_carried(checkpoint: Checkpoint, findings: Findings, progress: bool) -> None:

@@ -11,7 +11,7 @@ from surgery.checkpoint.base import Base, Location, locate, open_with_base
 from surgery.checkpoint.choice import Patterns
 from surgery.checkpoint.descriptors import Layer, Plan
 from surgery.checkpoint.files import hashing
-from surgery.checkpoint.files.documents import write_json
+from surgery.checkpoint.files.documents import check_json, json_encoding, write_json
 from surgery.checkpoint.files.folders import CONFIG, Checkpoint, carried_files
 from surgery.checkpoint.files.hub import Resolved
 from surgery.checkpoint.files.index import index_file, write_index
@@ -183,8 +183,10 @@ class Conversion:
         sums = {}
         for name, path in self.carried.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if path.suffix == ".json" and (data := _without_bom(path)) is not None:
-                (folder / name).write_bytes(data)
+            if path.suffix == ".json":
+                check_json(path)
+            if path.suffix == ".json" and (encoding := json_encoding(path)) != "utf-8":
+                (folder / name).write_bytes(path.read_bytes().decode(encoding).encode())
             elif link:
                 (folder / name).symlink_to(path.resolve())
             else:
@@ -192,12 +194,6 @@ class Conversion:
                 if path.suffix == ".safetensors":
                     sums[name.as_posix()] = checksum
         return sums
-
-
-def _without_bom(path: Path) -> bytes | None:
-    """The rest of a file that starts with a byte order mark, which diffusers cannot read."""
-    with path.open("rb") as file:
-        return file.read() if file.read(3) == b"\xef\xbb\xbf" else None
 
 
 def _scan(sources: dict[str, Source], findings: Findings) -> None:

@@ -3,9 +3,10 @@
 import argparse
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from surgery import __version__
+from surgery.checkpoint.findings import printable
 from surgery.cli import values
 from surgery.options import CHOICES, Options, suggestion
 from surgery.resources import user_path
@@ -26,6 +27,9 @@ class _Parser(argparse.ArgumentParser):
             if word.startswith("-") and (hint := suggestion(word.partition("=")[0], known)):
                 self.error(f"unrecognized arguments: {word.partition('=')[0]}.{hint}")
         return options, unknown
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message, 4000))  # a wildcard may have brought in any file's name
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """Checks all that can be checked without weights, then loads, draws and writes."""
 
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ from surgery.runtime.modular import idle_transformers
 
 # The Hub's options that hold for every repository. The others say where the checkpoint is in its own.
 HUB_ACCESS = ("token", "cache_dir", "local_files_only")
+NAN_PIXELS = "invalid value encountered in cast"
 
 
 class Setup:
@@ -82,6 +84,11 @@ def generate(checkpoint: str, prompt: str, out: Path, *, seed: int, fps: int | N
     outline = setup.read_outline(settings["image"] is not None)
     arguments = call_arguments(outline.kind, **settings)
     _check_medium(outline, out, settings["frames"], fps)
+    for name, count in arguments.items():
+        if name.endswith("_per_prompt") and count != 1:
+            raise OptionError(
+                f"--out holds one result, so `{name}` must be 1. Run again with another --seed."
+            )
     if with_sound := outline.gives_sound and out.suffix.lower() == ".mp4":
         output.check_sound(fps, outline.fps)
     with setup.pipeline(arguments) as (pipe, rank):
@@ -132,9 +139,17 @@ def _draw(pipe: Any, outline: Outline, prompt: str, seed: int, arguments: dict[s
     # Noise from the CPU is the same on every rank and device.
     generator = torch.Generator().manual_seed(seed)
     try:
-        return pipe(prompt=prompt, generator=generator, output_type="pil", **arguments)
+        with warnings.catch_warnings():
+            # NumPy's only sign that diffusers turns NaN into black pixels.
+            warnings.filterwarnings("error", NAN_PIXELS, RuntimeWarning)
+            return pipe(prompt=prompt, generator=generator, output_type="pil", **arguments)
     except SurgeryError:
         raise
+    except RuntimeWarning as error:
+        raise SurgeryError(
+            "The pipeline drew NaN in place of pixels, so nothing was written. FP16 may overflow, a LoRA's "
+            "strength or the guidance may be too large, or the VAE or a text encoder may be damaged."
+        ) from error
     except ValueError as error:  # diffusers' word for a bad size or a missing input
         raise OptionError(f"{type(pipe).__name__} refused the call: {error}") from error
     except RuntimeError as error:

@@ -1,5 +1,6 @@
 """Finds and checks LoRA files, and later loads them through diffusers."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,10 @@ import torch
 
 from surgery.checkpoint.files import hub
 from surgery.checkpoint.files.components import TRANSFORMERS
-from surgery.checkpoint.files.tensors import read_header
+from surgery.checkpoint.files.folders import check_weights
+from surgery.checkpoint.files.tensors import FLOATS
+from surgery.checkpoint.files.values import require_finite
+from surgery.checkpoint.findings import Findings, describe
 from surgery.errors import CheckpointError, OptionError, SurgeryError
 
 
@@ -29,9 +33,18 @@ def find_loras(given: Mapping[str, Sequence[tuple[str, float]]], **download: Any
             path = hub.resolve(source, **download).path
             if path.suffix != ".safetensors":
                 raise OptionError(f"The LoRA {source} is not a safetensors file.")
-            read_header(path)  # names what is wrong with a damaged file
+            _check(path)
             found.append(Lora(source, path, strength, component))
     return found
+
+
+def _check(path: Path) -> None:
+    findings = Findings()
+    for tensor in check_weights(path, findings):
+        for position, data in tensor.chunks() if tensor.dtype in FLOATS else ():
+            require_finite(tensor, position, data, tensor.dtype)
+    for line in describe(findings):
+        print(f"surgery: {line}", file=sys.stderr)
 
 
 def load_loras(pipe: Any, loras: Sequence[Lora]) -> None:
@@ -49,7 +62,7 @@ def load_loras(pipe: Any, loras: Sequence[Lora]) -> None:
             )
         except (SurgeryError, torch.OutOfMemoryError):
             raise
-        except (ValueError, RuntimeError, KeyError) as error:
+        except Exception as error:  # diffusers meets another model's file with errors of any class
             raise CheckpointError(
                 f"The LoRA {lora.source} does not fit {type(model).__name__}. {error}"
             ) from error

@@ -16,11 +16,12 @@ from surgery.checkpoint.cache import discard, ensure_converted
 from surgery.checkpoint.choice import Request
 from surgery.checkpoint.descriptors import QUANT_METHOD
 from surgery.checkpoint.files import hub
-from surgery.checkpoint.files.components import TRANSFORMERS, convertible_components
+from surgery.checkpoint.files.components import TRANSFORMERS, convertible_components, listed_components
 from surgery.checkpoint.files.documents import read_json
 from surgery.checkpoint.files.experts import BOUNDARY
 from surgery.checkpoint.files.folders import CONFIG
 from surgery.checkpoint.files.index import INDEX, index_file, is_modular, is_pipeline, read_index
+from surgery.checkpoint.files.needs import lacks_vocabulary
 from surgery.checkpoint.files.tensors import read_folder
 from surgery.checkpoint.findings import UnsoundCheckpoint, printable
 from surgery.checkpoint.format.integrity import Verification
@@ -199,8 +200,16 @@ def _assemble(
             given[name] = _load(folder / name, device, dtype, options)
     with _as_checkpoint_error(folder):
         if is_modular(index):
-            return modular.assemble(folder, index, dtype, given)
-        return kind.from_pretrained(folder, dtype=families.component_dtypes(index, dtype), **given)
+            pipeline = modular.assemble(folder, index, dtype, given)
+        else:
+            pipeline = kind.from_pretrained(folder, dtype=families.component_dtypes(index, dtype), **given)
+    for name, entry in listed_components(index).items():
+        if name not in given and name in pipeline.components and lacks_vocabulary(folder / name, entry):
+            raise CheckpointError(
+                f"The pipeline's `{name}` has no vocabulary, so it would read every prompt as unknown words. "
+                f"Download its files again, or pass {name}=."
+            )
+    return pipeline
 
 
 def _beside_the_denoiser(index: dict[str, Any]) -> list[str]:

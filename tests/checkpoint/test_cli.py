@@ -54,6 +54,11 @@ def test_an_unquantized_source_takes_a_format(surgery, tmp_path):
         assert not any("ffn" in layer["name"] for layer in layers)
 
 
+def test_a_stray_argument_cannot_drive_the_terminal(surgery):
+    status, _, err = surgery("check", "one", "two\x1b[2J")
+    assert status == 2 and "two" in err and "\x1b" not in err
+
+
 def test_inspect_says_why_qkv_are_not_shared(surgery, editable):
     with edit_tensors(source := editable()) as tensors:
         tensors["blocks.1.attn1.to_k.input_scale"] *= 2

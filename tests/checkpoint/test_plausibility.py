@@ -71,6 +71,7 @@ def test_a_stretch_of_zeros(editable, name, tensor, start, count):
 def test_a_component_that_ends_in_zeros(editable):
     source = editable("wan22_nvfp4")
     (source / "vae").mkdir()
+    (source / "vae/config.json").write_text("{}")
     with edit_json(source / "model_index.json") as index:
         index["vae"] = ["diffusers", "AutoencoderKLWan"]
     save_file({"a": torch.zeros(64, 64), "b": torch.ones(64, 64)}, source / "vae" / WEIGHTS)

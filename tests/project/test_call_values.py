@@ -4,9 +4,11 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from surgery.calls import call_arguments
 from surgery.cli import main
+from surgery.errors import OptionError
 from surgery.generate import output
 from tests.project.test_generate import pixels
 from tests.project.test_generate_guards import generate  # noqa: F401
@@ -64,6 +66,18 @@ def test_files_of_one_name_are_joined_in_order(tmp_path):
     assert call_arguments(diffusers.WanImageToVideoPipeline, image=None, arg=[("image", "b.png")]) == {
         "image": VIDEO[4]
     }
+
+
+def test_a_picture_of_16_bits_keeps_its_shades():
+    def read(name):
+        return call_arguments(diffusers.WanImageToVideoPipeline, image=None, arg=[("image", name)])["image"]
+
+    shades = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    Image.fromarray(shades * 257).save("depth.png")
+    assert np.array_equal(np.array(read("depth.png"))[..., 0], shades)
+    Image.fromarray(shades.astype(np.float32)).save("depth.tiff")
+    with pytest.raises(OptionError, match="no fixed range"):
+        read("depth.tiff")
 
 
 @pytest.mark.parametrize(

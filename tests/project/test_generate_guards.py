@@ -14,6 +14,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from diffusers.image_processor import VaeImageProcessor
 from diffusers.pipelines.ltx2.pipeline_output import LTX2PipelineOutput
 from PIL import Image
 from safetensors.torch import save_file
@@ -78,6 +79,8 @@ def generate(tmp_path, monkeypatch, capsys):
         ("FluxPipeline", "--lora absent.safetensors", "does not exist"),
         ("FluxPipeline", "--lora start.png", "not a safetensors file"),
         ("FluxPipeline", "--lora broken.safetensors", "broken.safetensors"),
+        ("FluxPipeline", "--lora nan.safetensors", "lora_A.weight"),
+        ("FluxPipeline", "--arg num_images_per_prompt=2", "--out holds one result"),
         ("FluxPipeline", "--lora lora.safetensors:inf", "not FILE or FILE:STRENGTH"),
         ("FluxPipeline", "--lora-2 lora.safetensors", "no transformer_2"),
         ("PixArtAlphaPipeline", "--lora lora.safetensors", "cannot load a LoRA"),
@@ -92,6 +95,7 @@ def test_a_mistake_is_refused_before_loading(generate, kind, flags, message):
     Path("folder.png").mkdir()
     Path("broken.safetensors").write_text("no tensors")
     save_file({"lora_A.weight": torch.zeros(1, 1)}, "lora.safetensors")
+    save_file({"lora_A.weight": torch.full((1, 1), torch.nan)}, "nan.safetensors")
     FRAMES[0].save("start.png")
     before = set(os.listdir())
     status, printed = generate(kind, f"--out new/fox.png {flags}")
@@ -149,6 +153,14 @@ def test_a_video_takes_its_pipelines_rate_and_lost_sound_is_named(generate):
     assert status == 0 and "also made sound" in printed
     with Image.open("fox.gif") as video:
         assert (video.n_frames, video.info["duration"]) == (3, 40)
+
+
+def test_nan_is_not_written_as_black(generate):
+    def draw(**_):
+        return (VaeImageProcessor().postprocess(torch.full((1, 3, 8, 8), torch.nan)),)
+
+    status, printed = generate("FluxPipeline", "--out fox.png", draw)
+    assert status == 1 and "drew NaN" in printed and not Path("fox.png").exists()
 
 
 def test_a_result_without_pictures_is_one_message(generate):

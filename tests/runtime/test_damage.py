@@ -11,7 +11,7 @@ from surgery.checkpoint import cache
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
 from surgery.checkpoint.format import integrity
-from tests.checkpoint.editing import WEIGHTS, edit_json, edit_tensors, shards, snapshot
+from tests.checkpoint.editing import INDEX, WEIGHTS, copy_of, edit_json, edit_tensors, shards, snapshot
 from tests.runtime.models import WAN, load
 
 
@@ -101,6 +101,29 @@ def test_a_config_that_diffusers_would_read_otherwise_fails_the_check(out, words
     assert not check(out).ok
     with pytest.raises(surgery.CheckpointError, match=words):
         load(out)
+
+
+@pytest.mark.parametrize("words", ["byte order mark", "no table `metadata`"])
+def test_an_index_of_shards_that_diffusers_cannot_read_fails_the_check(export, tmp_path, words):
+    convert(export(WAN), out := tmp_path / "out", shard_bytes=500_000)
+    if words == "byte order mark":
+        (out / INDEX).write_text((out / INDEX).read_text(), encoding="utf-8-sig")
+    else:
+        with edit_json(out / INDEX) as index:
+            del index["metadata"]
+    assert not check(out).ok
+    with pytest.raises(surgery.CheckpointError, match=words):
+        load(out)
+
+
+def test_a_warning_that_took_all_the_data_is_repeated_from_the_cache(export, tmp_path):
+    with edit_tensors(source := copy_of(export("wan_small_nvfp4"), tmp_path / "source")) as tensors:
+        tensors["blocks.0.ffn.net.2.weight"].view(-1)[500:1500] = 0
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="unfinished download") as caught:
+            entry = cache.ensure_converted(source)
+        assert str(caught[0].message).count("are zeros") == 1
+    assert not check(entry).findings
 
 
 def test_a_damaged_component_of_a_pipeline_is_a_checkpoint_error(export, tmp_path):

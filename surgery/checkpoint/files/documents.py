@@ -47,6 +47,27 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_limited(path, limits.CONFIG_BYTES), path, "The file")
 
 
+def check_json(path: Path) -> None:
+    """For a file that only another library uses, such as a tokenizer's. That may take a second."""
+    data = read_limited(path, limits.VOCABULARY_BYTES)
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise fault(path, None, f"The file is not valid JSON: {error}.", DOWNLOAD_AGAIN) from None
+
+
+def json_encoding(path: Path) -> str:
+    """diffusers and transformers read only "utf-8", which has no byte order mark."""
+    with open_file(path) as file:
+        return json.detect_encoding(file.read(4))
+
+
+def require_plain_utf8(path: Path) -> None:
+    if json_encoding(path) != "utf-8":
+        cause = "The file has a byte order mark or is not UTF-8, and diffusers cannot read that."
+        raise fault(path, None, cause, "Save it as UTF-8 without the mark.")
+
+
 def parse_json(data: bytes | str, file: Path, what: str) -> dict[str, Any]:
     """A JSON object. `what` names it at the start of a sentence."""
     too_deep = fault(file, None, f"{what} nests deeper than the limit of {limits.NESTING}.", DOWNLOAD_AGAIN)

@@ -17,8 +17,9 @@ from surgery.checkpoint.files.components import (
 from surgery.checkpoint.files.documents import FETCH_LFS, LFS_POINTER, brief, open_file, read_json
 from surgery.checkpoint.files.experts import check_experts
 from surgery.checkpoint.files.index import BLOCKS, INDEX, index_file, is_modular, read_index
+from surgery.checkpoint.files.needs import lacking
 from surgery.checkpoint.files.pipeline_index import check_classes
-from surgery.checkpoint.files.tensors import NO_PICKLES, PICKLES, Weights
+from surgery.checkpoint.files.tensors import NO_PICKLES, PICKLES, Stored, Weights
 from surgery.checkpoint.files.zeros import probe_for_holes
 from surgery.checkpoint.findings import DOWNLOAD_AGAIN, Findings, UnsoundCheckpoint, fault
 
@@ -196,11 +197,10 @@ def _quant_method(pipeline: Path, component: str) -> str:
 
 def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
     """The files of a pipeline's other components, checked as far as their headers and for holes."""
-    files = []
+    files, entries = [], listed_components(checkpoint.index or {})
     for name in checkpoint.components:
-        folder = checkpoint.path / name
+        folder, remedy = checkpoint.path / name, f"Download it, or pass `{name}` when loading the pipeline."
         if not folder.is_dir():
-            remedy = f"Download it, or pass `{name}` when loading the pipeline."
             findings.add("warning", folder, None, _missing(checkpoint), remedy)
             continue
         if _quant_method(checkpoint.path, name).startswith("modelopt"):
@@ -211,6 +211,8 @@ def carried_files(checkpoint: Checkpoint, findings: Findings) -> list[Path]:
             pickles = [path for path in found if path.suffix in PICKLES]
             if pickles and not any(path.suffix == ".safetensors" for path in found):
                 raise fault(pickles[0], None, "The weights are in a pickle file.", NO_PICKLES)
+            if part := lacking(folder, entries[name]):
+                findings.add("warning", folder, None, f"The folder has no {part}.", remedy)
             for path in found:
                 if path.suffix in (*PICKLES, ".py", ".pyc") or path.name.endswith(".bin.index.json"):
                     findings.add(
@@ -241,9 +243,20 @@ def _list_files(folder: Path) -> list[Path]:
     return files
 
 
+def check_weights(path: Path, findings: Findings) -> list[Stored]:
+    """The tensors of a file that another library will load. It prints the names that it does not know."""
+    found = list(tensors.read_header(path)[0].values())
+    for tensor in found:
+        if not tensor.name.isprintable():
+            cause = "Its name holds control characters."
+            raise fault(path, tensor.name, cause, "Get the file from a source that you trust.")
+    probe_for_holes(path, found, findings)
+    return found
+
+
 def _check_file(path: Path, findings: Findings) -> None:
     if path.suffix == ".safetensors":
-        probe_for_holes(path, list(tensors.read_header(path)[0].values()), findings)
+        check_weights(path, findings)
     elif ".safetensors.index." in path.name and path.suffix == ".json":
         tensors.read_indexed(path)
     elif path.name in (CONFIG, "scheduler_config.json"):

@@ -2,6 +2,7 @@
 
 HEADER_BYTES = 16 << 20
 CONFIG_BYTES = 8 << 20
+VOCABULARY_BYTES = 128 << 20  # any JSON file of a component that is only copied
 RECIPE_BYTES = 256 << 10
 NESTING = 32
 TENSORS = 50_000

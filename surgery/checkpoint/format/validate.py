@@ -1,6 +1,5 @@
 """Compares a re-packed transformer's descriptors with its architecture and its tensors."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from surgery.checkpoint.descriptors import Plan
-from surgery.checkpoint.files import hashing, limits, tensors, values
-from surgery.checkpoint.files.documents import brief, parse_json, read_json, read_limited
+from surgery.checkpoint.files import hashing, tensors, values
+from surgery.checkpoint.files.documents import brief, parse_json, read_json, require_plain_utf8
 from surgery.checkpoint.files.folders import CONFIG
 from surgery.checkpoint.files.index import is_pipeline
 from surgery.checkpoint.files.manifest import read_manifest
@@ -44,6 +43,8 @@ def validate(config: Config, weights: Weights, model_config: dict[str, Any] | No
     """Each stage relies on those before it, so the first that finds faults is the last."""
     model = _describe(config, config.architecture, file)
     plan, findings = config.plan(), Findings()
+    with findings.collect():
+        _check_documents(file)
     for cause in _edits(config, model, model_config, file) if model_config is not None else ():
         findings.add("fault", file, None, cause, "Undo the edit, or convert the source with --config.")
     for name, cause in descriptor_faults(plan, model):
@@ -59,6 +60,15 @@ def validate(config: Config, weights: Weights, model_config: dict[str, Any] | No
     findings.raise_faults()
 
 
+def _check_documents(file: Path) -> None:
+    """diffusers reads the config and the index of shards itself, and is stricter about them."""
+    index = file.with_name(tensors.SHARD_INDEX)
+    for path in filter(Path.is_file, (file, index)):
+        require_plain_utf8(path)
+    if index.is_file() and not isinstance(read_json(index).get("metadata"), dict):
+        raise fault(index, None, "The index has no table `metadata`, which diffusers needs.", CONVERT_AGAIN)
+
+
 def _describe(config: Config, model_config: dict[str, Any], file: Path) -> Architecture:
     """A checkpoint keeps the level that it was converted at, even once its class has a recipe."""
     if config.family is None:
@@ -72,8 +82,6 @@ def _describe(config: Config, model_config: dict[str, Any], file: Path) -> Archi
 
 def _edits(config: Config, model: Architecture, model_config: dict[str, Any], file: Path) -> Iterator[str]:
     """How the config.json beside the weights differs from the one that they were converted with."""
-    if file.is_file() and json.detect_encoding(read_limited(file, limits.CONFIG_BYTES)) != "utf-8":
-        yield "The file has a byte order mark or is not UTF-8, and diffusers cannot read that."
     if model_config.get("_use_default_values", []) != []:
         yield "`_use_default_values` would make diffusers ignore settings."
     found = {key: model_config.get(key, ...) for key in model.settings}
