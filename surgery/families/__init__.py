@@ -46,6 +46,8 @@ class Family:
     mixins: Mapping[type, type] = field(default_factory=dict)
     fp32_components: tuple[str, ...] = ()  # classes that a pipeline keeps in FP32
     caches_tensors: bool = True  # its stock code may keep some where no guard sees them, as `lru_cache` does
+    # Changes a copy of the model so that its stock code runs on meta tensors, for compiling ahead.
+    prepare_rehearsal: Callable[[Any], None] = lambda model: None
 
 
 def family(name: str) -> Family:

@@ -72,6 +72,11 @@ def sample_inputs(config: Any, height: int, width: int, normal: Callable[..., Te
     }
 
 
+def prepare_rehearsal(model: Any) -> None:
+    """The stock sinusoids turn autocast off for their own device, and meta tensors have no autocast."""
+    model.t_embedder.timestep_embedding = lambda t, width: t.new_empty(len(t), width)
+
+
 FAMILY = Family(
     blocks={ZImageTransformerBlock: Block(block, {"attention": None}, "feed-forward networks")},
     processors=(ZSingleStreamAttnProcessor,),
@@ -81,4 +86,5 @@ FAMILY = Family(
     },
     tiny={"n_layers": 1, "n_refiner_layers": 1, "dim": 48, "n_heads": 3, "n_kv_heads": 3, "cap_feat_dim": 16}
     | {"axes_dims": [4, 6, 6], "axes_lens": [64, 8, 8], "siglip_feat_dim": None},
+    prepare_rehearsal=prepare_rehearsal,
 )

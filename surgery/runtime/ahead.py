@@ -40,9 +40,10 @@ def _rehearse(model: Any, gpu: int, kept_in_fp32: Sequence[str]) -> None:
         _place(twin, options, gpu)
         _rehearse_layers(twin, options, gpu)
         return
+    (family := families.family(name)).prepare_rehearsal(twin)
     for side, variant in itertools.product(_SIDES, _variants(options)):
         _place(twin, variant, gpu)
-        rehearsal.run(gpu, _step, twin, families.family(name), side, spare=side != _SIDES[0])
+        rehearsal.run(gpu, _step, twin, family, side, spare=side != _SIDES[0])
 
 
 def _variants(options: Options) -> list[Options]:
