@@ -111,6 +111,8 @@ def quantize_nvfp4(values: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor
 
 def decode_nvfp4(packed: Tensor, swizzled_scales: Tensor) -> Tensor:
     """Packed `[rows, K/2]` to FP32 `[rows, K]` holding code x block scale, without the tensor scale."""
-    blocks = decode_e2m1(unpack_nibbles(packed)).unflatten(-1, (-1, BLOCK))
+    every_byte = torch.arange(256, dtype=torch.uint8, device=packed.device).unsqueeze(-1)
+    pairs = F.embedding(packed.int(), decode_e2m1(unpack_nibbles(every_byte)))
+    blocks = pairs.flatten(-2).unflatten(-1, (-1, BLOCK))
     scales = decode_e4m3(unswizzle(swizzled_scales)[: blocks.shape[0], : blocks.shape[1]])
     return (blocks * scales.unsqueeze(-1)).flatten(-2)
