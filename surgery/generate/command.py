@@ -22,7 +22,6 @@ from surgery.runtime.modular import idle_transformers
 
 # The Hub's options that hold for every repository. The others say where the checkpoint is in its own.
 HUB_ACCESS = ("token", "cache_dir", "local_files_only")
-NAN_PIXELS = "invalid value encountered in cast"
 
 
 class Setup:
@@ -91,7 +90,7 @@ def generate(checkpoint: str, prompt: str, out: Path, *, seed: int, fps: int | N
             )
     if with_sound := outline.gives_sound and out.suffix.lower() == ".mp4":
         output.check_sound(fps, outline.fps)
-    with setup.pipeline(arguments) as (pipe, rank):
+    with setup.pipeline(arguments) as (pipe, rank), _refusing_nan():
         result = setup.draw(pipe, prompt, seed, arguments)
     if rank > 0:
         return False
@@ -139,17 +138,9 @@ def _draw(pipe: Any, outline: Outline, prompt: str, seed: int, arguments: dict[s
     # Noise from the CPU is the same on every rank and device.
     generator = torch.Generator().manual_seed(seed)
     try:
-        with warnings.catch_warnings():
-            # NumPy's only sign that diffusers turns NaN into black pixels.
-            warnings.filterwarnings("error", NAN_PIXELS, RuntimeWarning)
-            return pipe(prompt=prompt, generator=generator, output_type="pil", **arguments)
+        return pipe(prompt=prompt, generator=generator, output_type="pil", **arguments)
     except SurgeryError:
         raise
-    except RuntimeWarning as error:
-        raise SurgeryError(
-            "The pipeline drew NaN in place of pixels, so nothing was written. FP16 may overflow, a LoRA's "
-            "strength or the guidance may be too large, or the VAE or a text encoder may be damaged."
-        ) from error
     except ValueError as error:  # diffusers' word for a bad size or a missing input
         raise OptionError(f"{type(pipe).__name__} refused the call: {error}") from error
     except RuntimeError as error:
@@ -158,6 +149,20 @@ def _draw(pipe: Any, outline: Outline, prompt: str, seed: int, arguments: dict[s
         # No signature tells whether the model has the input channels that the twin gives its image.
         cause = f"{type(pipe).__name__} failed, perhaps because this model cannot start from --image."
         raise SurgeryError(f"{cause} {error}") from error
+
+
+@contextmanager
+def _refusing_nan() -> Iterator[None]:
+    """diffusers turns NaN into black pixels, and the only sign of that is a warning from NumPy."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "invalid value encountered in cast", RuntimeWarning)
+            yield
+    except RuntimeWarning as error:
+        raise SurgeryError(
+            "The pipeline drew NaN in place of pixels, so nothing was written. FP16 may overflow, a LoRA's "
+            "strength or the guidance may be too large, or the VAE or a text encoder may be damaged."
+        ) from error
 
 
 def _warn(message: str) -> None:

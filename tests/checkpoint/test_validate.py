@@ -50,7 +50,7 @@ def save_again(folder, target, dtype, edit=lambda tensors: None):
         save_file(
             {name: t for name, t in tensors.items() if homes[name] == file}, target / file, {"format": "pt"}
         )
-    (target / INDEX).write_text(json.dumps({"weight_map": homes}))
+    (target / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
     (target / "config.json").write_text(json.dumps(load_config(folder), sort_keys=True))
     return target
 
@@ -82,6 +82,7 @@ def test_check_finds_one_flipped_bit(converted, name):
 def test_check_covers_the_other_components(editable, converted):
     source = editable("wan22_nvfp4")
     (source / "vae").mkdir()
+    (source / "vae/config.json").write_text("{}")
     save_file({"weight": torch.ones(4)}, source / "vae" / WEIGHTS)
     with edit_json(source / "model_index.json") as index:
         index["vae"] = ["diffusers", "AutoencoderKLWan"]
