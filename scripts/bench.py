@@ -38,6 +38,7 @@ examples:
 """
 
 import argparse
+import gc
 import os
 import shutil
 import sys
@@ -130,6 +131,7 @@ def measure(args: argparse.Namespace, results: Results) -> None:
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
     # Nothing may compile in the background of a timing. The sections that want it lift this.
     os.environ["SURGERY_COMPILE_THREADS"] = "0"
+    gc.freeze()  # the collection between two rows would walk the libraries' objects each time
     if args.device.index is not None:
         torch.cuda.set_device(args.device)
     work = Path(args.work or tempfile.mkdtemp(prefix="surgery-bench-")).resolve()

@@ -35,7 +35,8 @@ def pytest_configure(config):
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # Subprocesses run this checkout, from any folder and whether or not it is installed.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    path = [str(ROOT), str(ROOT / "tests/support/quick_start"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     # Each test would have its kernels compiled for all other sizes. Those of the start-up lift this.
     os.environ.setdefault("SURGERY_COMPILE_THREADS", "0")
     if "SURGERY_CACHE" not in os.environ:

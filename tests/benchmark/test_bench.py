@@ -26,11 +26,6 @@ def bench(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-
-
 def test_every_section_measures_and_reports(tmp_path):
     saved, picture = tmp_path / "bench.json", tmp_path / "steps.png"
     cases = (

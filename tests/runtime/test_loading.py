@@ -1,7 +1,6 @@
 """The public functions: sources, options, the environment, and what they refuse."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -15,7 +14,6 @@ from surgery.checkpoint.convert import convert
 from surgery.engine.precision import resolve
 from surgery.options import DISABLE_FUSION, FUSED_MLP_GELU, Options
 from surgery.runtime.loaded import loaded
-from tests.conftest import ROOT
 from tests.runtime.models import FLUX, WAN, error, generate, inputs_of, load, run
 
 
@@ -26,10 +24,7 @@ def converted(export, tmp_path):
 
 
 def python(code, *arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
