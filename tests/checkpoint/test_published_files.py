@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 import surgery
+from surgery import formats
 from surgery.checkpoint.check import check
 from surgery.checkpoint.convert import convert
 from surgery.checkpoint.files import tensors as tensor_files
@@ -448,3 +449,50 @@ def test_recoding_fp8_needs_no_torch(tmp_path):
     script = "import sys; from surgery.checkpoint.convert import convert; convert(*sys.argv[1:]); "
     script += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script, path, tmp_path / "out"]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("listed", "prefix", "tensors_too"),
+    [(PREFIX + "{}", "", False), ("diffusion_model.{}.weight", PREFIX, False), ("{}", "", True)],
+)
+def test_the_headers_marks_hold_however_it_names_the_layers(tmp_path, listed, prefix, tensors_too):
+    model, names = original_wan()
+    stored, _ = quantized(model, names)
+    stored |= {f"{name}.comfy_quant": mark(format="nvfp4") for name in names if tensors_too}
+
+    def saved(flag):
+        layers = {listed.format(name): {"format": "nvfp4", flag: True} for name in names}
+        return save(tmp_path, stored, {"_quantization_metadata": json.dumps({"layers": layers})}, prefix)
+
+    assert "ConvRot" in only(saved("convrot"), "fault").cause
+    out = quietly(saved("full_precision_matrix_mult"), "ComfyUI")
+    assert inputs_of(out) == {(False, True)}  # unquantized, though the file has input scales
+
+
+def test_comfyuis_header_without_a_list_is_not_modelopts_config(tmp_path):
+    stored = quantized(*original_wan())[0] | {f"{UP}.comfy_quant": mark(format="nvfp4")}
+    quietly(save(tmp_path, stored, {"_quantization_metadata": '{"format_version": "1.0"}'}), "ComfyUI")
+
+
+@pytest.mark.parametrize("said", [True, False])
+def test_torchaos_swizzled_scales_in_the_usual_shape(editable, export, said):
+    def flattened(own):
+        scales = formats.swizzle(own["weight_scale"].view(torch.uint8)).view(E4M3)
+        parts = {"qdata": own["weight"], "scale": scales, "per_tensor_scale": own["weight_scale_2"]}
+        return {f"_weight_{part}": tensor for part, tensor in parts.items()}
+
+    entry = torchao_entry(["qdata", "scale", "per_tensor_scale"], None, said)
+    out = quietly(respelled(editable(), flattened, {"quant_method": "torchao"}, entry), "torchao")
+    assert_weights_of(out, export("wan_small_nvfp4"))
+
+
+def test_scales_that_no_other_block_misses_are_missed(tmp_path):
+    model, _ = original_wan()
+    stored = scaled(model, linears(model, "blocks."), top=1)[0] | marker(2)
+    lost = {name: tensor for name, tensor in stored.items() if not name.endswith("ffn.0.scale_weight")}
+    assert {f.tensor for f in findings(save(tmp_path, lost), "warning")} == {
+        f"blocks.{block}.ffn.0.weight" for block in (0, 1)
+    }
+    name = "patch_embedding.weight"
+    stored[name] = scaled(model, ["patch_embedding"])[0][name]
+    assert only(save(tmp_path, stored), "warning").tensor == name

@@ -57,7 +57,8 @@ def read_metadata(weights: Weights) -> Header:
     extra = found.get("_quantization_metadata")
     plain_mark = any(entries.get("quantization") == "nvfp4" for entries in weights.metadata.values())
     if extra is None or "layers" not in extra:
-        return Header(found.get("quantization_config"), extra, plain_mark=plain_mark)
+        flat = None if extra and extra.keys() == {"format_version"} else extra  # ComfyUI's, with no list
+        return Header(found.get("quantization_config"), flat, plain_mark=plain_mark)
     if not isinstance(extra["layers"], dict):
         raise fault(weights.files[0], None, "The header's list of layers is not a table.", SUPPORTED)
     return Header(found.get("quantization_config"), None, extra["layers"], plain_mark)

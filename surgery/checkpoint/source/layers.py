@@ -62,7 +62,7 @@ class LayerReader:
         nvfp4 = codes.dtype == "U8"
         cast = not nvfp4 and self._is_cast(module, mark)
         with findings.collect():
-            matrix = self._matrix(module, codes, home.total, columns) if nvfp4 else None
+            matrix = self._matrix(module, codes, mark, home.total, columns) if nvfp4 else None
             rows = Rows(codes if nvfp4 else self._e4m3(module, home.total, columns), home.rows)
         with findings.collect():
             unscaled = cast or (nvfp4 and mark.one_level and f"{module}.weight_scale_2" not in tensors)
@@ -116,7 +116,7 @@ class LayerReader:
             raise fault(extra.file, extra.name, "An FP8 layer has no second scale.", SUPPORTED)
         return self._narrowed.setdefault(codes, Narrowed.of(codes)) if codes.dtype == "F8_E5M2" else codes
 
-    def _matrix(self, module: str, codes: Stored, rows: int, columns: int) -> Matrix:
+    def _matrix(self, module: str, codes: Stored, mark: Mark, rows: int, columns: int) -> Matrix:
         # A row holds whole blocks, and writers may pad rows and bytes to multiples of 16.
         row_bytes = tiles.round_up(columns, tiles.BLOCK) // 2
         heights, widths = ((size, tiles.round_up(size, 16)) for size in (rows, row_bytes))
@@ -126,7 +126,7 @@ class LayerReader:
         second = self._reader.tensors.get(f"{module}.weight_scale_2", codes)
         matrix = Matrix(codes, scales, rows, columns, split=len({codes.file, scales.file, second.file}) > 1)
         if self._reader.spelling is TORCHAO:
-            matrix = _torchao_matrix(matrix)
+            matrix = _torchao_matrix(matrix, mark)
         if not matrix.possible_orders():
             cause = f"Expected {[rows, matrix.blocks]} or its padded form, found {list(scales.shape)}."
             raise fault(scales.file, scales.name, cause, MATCH_CONFIG)
@@ -183,12 +183,12 @@ class LayerReader:
         return whole(reader.take(down, FLOATS, (rank, columns))), reader.dense(up, home, (rank,))
 
 
-def _torchao_matrix(matrix: Matrix) -> Matrix:
-    """torchao gives swizzled scales a shape of their own, in which a tile is 32 x 16."""
+def _torchao_matrix(matrix: Matrix, mark: Mark) -> Matrix:
+    """torchao gives swizzled scales a shape of their own, in which a tile is 32 x 16. Other tools may not."""
     rows = tiles.round_up(matrix.rows, tiles.TILE_ROWS)
     blocks = tiles.round_up(matrix.blocks, tiles.TILE_BLOCKS)
     if matrix.scales.shape != (rows // 4, blocks * 4):
-        return replace(matrix, order="linear")
+        return replace(matrix, order="swizzled" if mark.swizzled else None)
     return replace(matrix, scales=replace(matrix.scales, shape=(rows, blocks)), order="swizzled")
 
 

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from surgery.checkpoint.files.recoding import E4M3, FP8_VALUES, as_stored
+from surgery.checkpoint.files.recoding import E4M3, FP8_VALUES, Widened, as_stored
 from surgery.checkpoint.files.tensors import Stored, to_float32
 from surgery.checkpoint.findings import Findings
 from surgery.checkpoint.format import tiles
 from surgery.checkpoint.model.architecture import Architecture
 from surgery.checkpoint.model.names import block_of, role_of
 from surgery.checkpoint.source.linears import NVFP4_RANGE, Packed
-from surgery.checkpoint.source.spelling import module_of
+from surgery.checkpoint.source.spelling import FP8_SCALED, Spelling, module_of
 from surgery.checkpoint.source.transformer import Source
 
 WEIGHT_SIZES = (1e-3, 16.0)  # of the median layer: the largest of 16 neighbouring weights, on average
@@ -49,12 +49,6 @@ def report_magnitudes(source: Source, tensors: dict[str, Stored], findings: Find
         leaves: tuple[str, ...] = ("weight_scale_2", "weight_global_scale", "alpha", "weight_scale")
         scale = float(linear.weight_scale[0]) if linear.matrix else None
         weights[name] = _Measure(_weight_size(linear), _scale_tensor(tensors, linear, leaves), scale)
-        if linear.cast and weights[name].value > WEIGHT_SIZES[1]:
-            codes, cause = (
-                linear.codes.tensor,
-                f"It has no scale, yet weights of about {weights[name].value:.3g}.",
-            )
-            findings.add("warning", codes.file, codes.name, cause, "Its scale may have been dropped.")
         if linear.input_scale is not None:
             limit = float(linear.input_scale) * float(NVFP4_RANGE if linear.matrix else 448)
             leaves = ("input_scale", "input_global_scale", "input_absmax")
@@ -78,6 +72,24 @@ def report_magnitudes(source: Source, tensors: dict[str, Stored], findings: Find
                 findings.add("warning", found.tensor.file, found.tensor.name, cause, _REMEDY)
 
 
+def report_lost_scales(source: Source, spelling: Spelling, findings: Findings) -> None:
+    """Warns of FP8 weights that have no scale, and look as if they had one."""
+    casts = {name: linear.codes.tensor for name, linear in source.quantized.items() if linear.cast}
+    for name, rows in source.dense.items():
+        if isinstance(rows.tensor, Widened) and name.endswith(".weight") and len(rows.shape) > 1:
+            casts[name] = rows.tensor
+    blocks = set(source.model.blocks)
+    for name, codes in casts.items():
+        if (size := _code_size(codes)) > WEIGHT_SIZES[1]:
+            cause = f"It has no scale, yet weights of about {size:.3g}."
+        elif spelling is FP8_SCALED and name in source.packed and block_of(name, blocks):
+            # Some writers of these files keep their codes within 1, where they pass for weights.
+            cause = "It has no scale, yet the file is marked as scaled FP8."
+        else:
+            continue
+        findings.add("warning", codes.file, codes.name, cause, "Its scale may have been dropped.")
+
+
 def _scale_tensor(tensors: dict[str, Stored], linear: Packed, leaves: tuple[str, ...]) -> Stored | None:
     names = (f"{module_of(linear.codes.tensor.name)}.{leaf}" for leaf in leaves)
     return next(filter(None, map(tensors.get, names)), None)
@@ -87,10 +99,14 @@ def _weight_size(linear: Packed) -> float:
     """From a sample of the data, since not every writer uses the whole range of its codes."""
     scale = float(np.median(linear.weight_scale))
     if linear.matrix is None:
-        codes = as_stored(linear.codes.tensor)
-        return scale * _mean_block_range(FP8_VALUES[codes.dtype][codes.read(0, SAMPLE_BYTES)])
+        return scale * _code_size(linear.codes.tensor)
     scales = np.abs(E4M3[linear.matrix.scales.read(0, SAMPLE_BYTES)])
     return scale * 6 * _mean_of_positive(scales)
+
+
+def _code_size(tensor: Stored) -> float:
+    codes = as_stored(tensor)
+    return _mean_block_range(FP8_VALUES[codes.dtype][codes.read(0, SAMPLE_BYTES)])
 
 
 def _mean_block_range(values: np.ndarray) -> float:

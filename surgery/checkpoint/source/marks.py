@@ -31,6 +31,7 @@ class Mark:
     dynamic_input: bool = False  # a static input scale, if there is one, is not meant to be used
     rotated: bool = False  # the codes are those of a rotated weight
     one_level: bool = False  # NVFP4 without a tensor scale
+    swizzled: bool = False  # the block scales are said to be swizzled
 
 
 class Marks:
@@ -41,32 +42,41 @@ class Marks:
         metadata: dict[Path, dict[str, str]],
         spelling: Spelling,
     ) -> None:
-        self._tensors, self._layers = tensors, header.layers
+        self._tensors = tensors
+        self._layers = {_bare(name): entry for name, entry in header.layers.items()}
         self._torchao = metadata if spelling is TORCHAO else {}
         markers = (tensor for name, tensor in tensors.items() if leaf_of(name) == FP8_MARKER)
         # ComfyUI reads a marker of two elements as `full_precision_matrix_mult` on every layer.
         self._default = Mark(unquantized_input=any(math.prod(marker.shape) == 2 for marker in markers))
 
     def of(self, module: str) -> Mark:
+        entries = []
         if tensor := self._tensors.get(f"{module}.comfy_quant"):
             if tensor.dtype != "U8":
                 raise fault(tensor.file, tensor.name, f"Expected U8, found {tensor.dtype}.", SUPPORTED)
             text = tensor.read(0, _MARK_BYTES).tobytes()
-            return _comfyui(parse_json(text, tensor.file, f"The tensor {tensor.name}"))
-        for name in map(module.removeprefix, PREFIXES):  # a header may lack the tensors' prefix
-            if (entry := self._layers.get(name)) is not None:
-                return _comfyui(entry if isinstance(entry, dict) else {"format": entry})
-        for file, entries in self._torchao.items():
-            if (key := f"{module}.weight") in entries:
-                return _torchao(parse_json(entries[key], file, f"The header's entry for {key}"))
+            entries.append(parse_json(text, tensor.file, f"The tensor {tensor.name}"))
+        if (entry := self._layers.get(_bare(module))) is not None:
+            entries.append(entry if isinstance(entry, dict) else {"format": entry})
+        if entries:
+            return _comfyui(entries)
+        for file, metadata in self._torchao.items():
+            if (key := f"{module}.weight") in metadata:
+                return _torchao(parse_json(metadata[key], file, f"The header's entry for {key}"))
         return self._default
 
 
-def _comfyui(entry: dict[str, Any]) -> Mark:
+def _bare(name: str) -> str:
+    """A layer's name without its prefix, since tools change that of the tensors and leave the header."""
+    return min(map(name.removesuffix(".weight").removeprefix, PREFIXES), key=len)
+
+
+def _comfyui(entries: list[dict[str, Any]]) -> Mark:
+    """A layer may be described both in a tensor and in the header. What either asks for holds."""
     return Mark(
-        format=str(entry.get("format")),
-        unquantized_input=bool(entry.get("full_precision_matrix_mult")),
-        rotated=bool(entry.get("convrot") or _table(entry, "params").get("convrot")),
+        format=next((str(entry["format"]) for entry in entries if "format" in entry), "unnamed"),
+        unquantized_input=any(entry.get("full_precision_matrix_mult") for entry in entries),
+        rotated=any(entry.get("convrot") or _table(entry, "params").get("convrot") for entry in entries),
     )
 
 
@@ -78,6 +88,7 @@ def _torchao(entry: dict[str, Any]) -> Mark:
         unquantized_input=not inputs,
         dynamic_input=bool(_table(inputs, "_data").get("use_dynamic_per_tensor_scale")),
         one_level=isinstance(parts, list) and "per_tensor_scale" not in parts,
+        swizzled=bool(data.get("is_swizzled_scales")),
     )
 
 

@@ -19,7 +19,7 @@ from surgery.checkpoint.source.inputs import report_uncalibrated, spare_marked_l
 from surgery.checkpoint.source.layers import LayerReader
 from surgery.checkpoint.source.layout import Layout
 from surgery.checkpoint.source.linears import RECALIBRATE
-from surgery.checkpoint.source.magnitudes import report_magnitudes
+from surgery.checkpoint.source.magnitudes import report_lost_scales, report_magnitudes
 from surgery.checkpoint.source.naming import Naming
 from surgery.checkpoint.source.reader import Reader
 from surgery.checkpoint.source.transformer import Source
@@ -78,6 +78,7 @@ def read_source(transformer: Transformer, overrides: Overrides, findings: Findin
     compare_declared(source, findings)
     spare_marked_layers(source, dialect.weight_only, findings)
     report_uncalibrated(source, dialect.spelling, findings)
+    report_lost_scales(source, dialect.spelling, findings)
     report_magnitudes(source, dialect.tensors, findings)
     return source
 
