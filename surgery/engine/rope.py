@@ -44,6 +44,6 @@ def rotation_of(rope: AnyRope, first: int) -> tuple:
     if rope is None or type(rope) is Rotation:
         return rope or (None, None, "pairs", 0, 0)
     if type(rope) is TwoStreams:
-        return (*rope[first > 0][:4], first)
+        return (*(rope.second if first else rope.first)[:4], first)
     cos, sin = rope  # type: ignore[misc]
     return cos, sin, "pairs", 0, 0
