@@ -276,7 +276,8 @@ class TestBackends:
         check(device, x, weight, dtype, backend, epilogue=SWIGLU)
 
     def test_the_last_producer_writes_the_padding(self, device, dtype, backend):
-        x, weight = make_case(USUAL_ROUTE, (1, 40, 64), 128, dtype)
+        # Not unquantized input, for which the library rounds the weights and so moves more codes.
+        x, weight = make_case(FP8_MODE if HAS_FP8 else NVFP4_MODE, (1, 40, 64), 128, dtype)
         store = poisoned(make_store("e4m3"), (1, 40, 160), dtype)._replace(column=32)
         assert not check(device, x, weight, dtype, backend, epilogue=GELU, to=store).codes[..., 160:].any()
 

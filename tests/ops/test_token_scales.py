@@ -83,7 +83,7 @@ def test_a_graph_computes_the_scales_when_it_is_replayed():
 def test_what_cannot_compute_them_says_so():
     with pytest.raises(KernelError, match="sees whole rows"):
         activation(normal(1, 4, 64).cuda(), Store("e4m3"))
-    with pytest.raises(KernelError, match="widths up to"):
+    with pytest.raises(KernelError, match=f"up to {MAX_WIDTH} columns"):
         quantize_tokens(normal(1, 1, MAX_WIDTH + formats.BLOCK).cuda(), "e4m3")
 
 

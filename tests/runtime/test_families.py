@@ -105,11 +105,18 @@ def test_fused_equals_unfused_site_by_site(export, name, device, activations):
 
 @pytest.mark.gpu
 @every_model
-@pytest.mark.parametrize(("attention", "agreement"), [("bf16", 0.998), ("int8", 0.997)])
-def test_the_default_kernels_and_their_replay_agree_with_the_stock_class(export, name, attention, agreement):
-    model = load(export(name), device="cuda", dtype=BF16, attention=attention, attention_min_tokens=0)
+@pytest.mark.parametrize("attention", ["bf16", "int8"])
+def test_the_default_kernels_and_their_replay_agree_with_the_stock_class(export, name, attention):
+    """What E4M3 costs differs ninefold among these models, so the CPU's references say how much it may be."""
+    options = dict(dtype=BF16, attention=attention, attention_min_tokens=0)
+    model, expected = (
+        load(export(name), device="cuda", **options),
+        outputs(stock_twin(export(name)), inputs(name)),
+    )
     steps = [outputs(model, inputs(name, "cuda", BF16)) for _ in range(4)]
-    assert cosine(steps[0], outputs(stock_twin(export(name)), inputs(name))) >= agreement
+    reference = outputs(load(export(name), activations=USUAL_MODE, **options), inputs(name, dtype=BF16))
+    assert cosine(steps[0], expected) >= 0.997
+    assert error(steps[0], expected) <= 1.1 * error(reference, expected) + torch.finfo(BF16).eps / 2
     assert all(torch.equal(step, steps[0]) for step in steps)
     assert all(binding_of(model.get_submodule(block)).recordings() for block in loaded(model).plan.blocks)
 
@@ -182,7 +189,7 @@ def test_from_16_bit_weights(export, device, name, format):
             cosine(outputs(model, inputs(name, device, BF16)), expected)
             > {"fp8": 0.998, "nvfp4": 0.99}[format]
         )
-    assert "run-time scales" in surgery.explain(model)
+    assert ("run-time scales" in surgery.explain(model)) == (USUAL_MODE != "bf16")
 
 
 @pytest.mark.parametrize(

@@ -258,7 +258,11 @@ def test_a_joined_sequence_of_the_same_length_with_more_text(monkeypatch):
     assert sparse.spans(model, call | longer)[-1] == (TEXT + 64, TEXT + sparse.PICTURE)
 
 
-@pytest.mark.parametrize("name", ["wan", "chroma"])
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("wan", "cpu"), ("chroma", "cpu")]
+    + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("wan", "sd3")],
+)
 def test_graphs(name, device):
     model, call = sparse.build(name, device, dense_steps=0.5), sparse.inputs(name, device)
     expected = both_kinds_of_step(model, call)
@@ -267,6 +271,17 @@ def test_graphs(name, device):
         assert_equal_steps(both_kinds_of_step(model, call), expected)
         assert_equal_steps(both_kinds_of_step(model, call), expected)
     assert len(model.forward.graphs.steps) == 2
+
+
+@pytest.mark.gpu
+def test_a_forward_that_copies_from_the_host_is_not_captured_and_runs_afterwards():
+    model, call = sparse.build("chroma", "cuda", dense_steps=0.5), sparse.inputs("chroma", "cuda")
+    expected = both_kinds_of_step(model, call)
+    surgery.configure(model, cuda_graph=True)
+    with pytest.raises(surgery.KernelError, match="load with cuda_graph=False"):
+        outputs(model, call)
+    surgery.configure(model, cuda_graph=False)
+    assert_equal_steps(both_kinds_of_step(model, call), expected)
 
 
 @pytest.mark.parametrize(("name", "whole"), [("wan", False), ("chroma", True)])
