@@ -79,6 +79,8 @@ def version(tensor: Tensor) -> int:
 
 def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments of a dispatched operator that it writes to."""
+    if not operator._schema.is_mutable:
+        return []
     declared = operator._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]

@@ -260,7 +260,7 @@ def _pipeline(parser: argparse.ArgumentParser) -> None:
     )
     add("--attention-density", type=values.number, metavar="SHARE", help=share)
     _sparsity(add)
-    add("--decoder", choices=("fused", "stock"), help="how the VAE decodes on a GPU (default: the loader's)")
+    add("--decoder", choices=("fused", "stock"), help="how the VAE decodes on a GPU (default: fused)")
     add("--offload", choices=("model", "group", "sequential"), help="from the fastest to the smallest")
     add("--cuda-graph", action="store_true", help="capture the step as a CUDA graph")
     _hub(parser)

@@ -10,8 +10,10 @@ Seeing the whole sequence, it also moves work forward: a GEMM's spare warps expa
 The caller answers for the rest: the inputs have the recorded layout, and the weights have not moved.
 """
 
+import bisect
 import enum
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -177,17 +179,24 @@ class Recorder(TorchDispatchMode):
         self.inputs = [_Region(index, tensor) for index, tensor in enumerate(inputs, 1)]
         self.made: list[_Region] = []
         fixed = [_Region(0, fetch(), fetch) for fetch in weights]
-        self.regions = {region.start: region for region in (*fixed, *reversed(self.inputs))}
+        self.regions: dict[int, _Region] = {}  # by their starts
+        self._starts: list[int] = []  # in order
+        for region in (*fixed, *reversed(self.inputs)):
+            self._add(region)
+
+    def _add(self, region: _Region) -> None:
+        if region.start not in self.regions:
+            bisect.insort(self._starts, region.start)
+        self.regions[region.start] = region
 
     def locate(self, address: int) -> Place:
         """For the launch that is about to be added."""
         if not address:
             return Place(0, 0)
-        found = [r for r in self.regions.values() if r.start <= address < r.start + r.size]
-        if len(found) != 1:
+        region = self.regions[self._starts[bisect.bisect(self._starts, address) - 1]]
+        if not region.start <= address < region.start + region.size:
             self.sound = False
             return Place(0, address)
-        (region,) = found
         region.steps.append(len(self.steps))
         return Place(region.index, address - (region.start if region.index else 0))
 
@@ -211,7 +220,7 @@ class Recorder(TorchDispatchMode):
     def _note(
         self, function: Any, args: tuple, kwargs: dict[str, Any], result: Any, is_operator: bool
     ) -> None:
-        outputs = [leaf for leaf in tree_leaves(result) if leaf is not None]
+        outputs = [result] if type(result) is Tensor else [x for x in tree_leaves(result) if x is not None]
         written = torch_private.written_arguments(function, args, kwargs) if is_operator else []
         device = self.inputs[0].tensor.device
         stays = all(_is_plain(tensor) and tensor.device == device for tensor in (*outputs, *written))
@@ -234,7 +243,7 @@ class Recorder(TorchDispatchMode):
                 call = self._call_again(function, args, kwargs)
                 self.steps.append(functools.partial(_produce, call, layout, region.index))
             self.made.append(region)
-            self.regions[region.start] = region
+            self._add(region)
 
     def _region_of(self, tensor: Tensor) -> _Region | None:
         return self.regions.get(tensor.untyped_storage().data_ptr())
@@ -267,7 +276,9 @@ class Recorder(TorchDispatchMode):
 
     def finish(self, result: Any) -> LaunchRecording | None:
         rebuild = self._maker(result)
-        if not self.sound or len(self.devices) > 1:
+        # An address in two storages, as DLPack can make them, could be meant for either.
+        overlap = any(a + self.regions[a].size > b for a, b in itertools.pairwise(self._starts))
+        if not self.sound or overlap or len(self.devices) > 1:
             return None
         scratch = [region for region in self.made if region.scratch]
         unneeded = {region.steps[0] for region in scratch}  # their allocations
@@ -310,6 +321,11 @@ def _size_depends_on_values(operator: Any, args: tuple) -> bool:
     """As for `nonzero`. Such a size is a value read on the host."""
     if operator is torch.ops.aten.index.Tensor:  # which has the tag whatever its indices are
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return _has_dynamic_shape(operator)
+
+
+@functools.cache
+def _has_dynamic_shape(operator: Any) -> bool:
     return torch.Tag.dynamic_output_shape in operator.tags
 
 

@@ -12,8 +12,10 @@ from surgery.ops.pixels.records import GroupNorm, Sum, Transform
 class Activation:
     """A reader that is told to `keep` the sum also stores it, in place if it can, and drops the terms."""
 
-    def __init__(self, values: Tensor, bias: Tensor | None = None, folded: bool = False) -> None:
-        self.terms = Sum(values, bias, folded=folded)
+    def __init__(
+        self, values: Tensor, bias: Tensor | None = None, folded: bool = False, padding: int = 0
+    ) -> None:
+        self.terms = Sum(values, bias, folded=folded, padding=padding)
 
     def plus(self, residual: Tensor, spread: int = 0) -> Self:
         self.terms = self.terms._replace(residual=residual, spread=spread)
@@ -43,17 +45,22 @@ class Activation:
         return pixels.group_statistics(terms, norm, total)
 
     def _is_added(self) -> bool:
-        return self.terms.bias is None and self.terms.residual is None and not self.terms.folded
+        return self.terms.bias is None and self.terms.residual is None and self._has_its_shape()
+
+    def _has_its_shape(self) -> bool:
+        return not (self.terms.folded or self.terms.padding)
 
     def _take(self, keep: bool) -> tuple[Sum, Tensor | None]:
         terms = self.terms
         if not keep or self._is_added():
             return terms, None
-        self.terms = Sum(terms.values.new_empty(terms.shape) if terms.folded else terms.values)
+        self.terms = Sum(terms.values if self._has_its_shape() else terms.values.new_empty(terms.shape))
         return terms, self.terms.values
 
     def _test_transform(self) -> None:
-        values, _, residual, _, spread = self.terms
+        values, _, residual, _, spread, padding = self.terms
         if values.is_cuda:
             source = residual.shape[4] if residual is not None and spread else 0
-            selftest.transform_kernel(values.device, values.dtype, self.terms.shape[4], spread, source)
+            selftest.transform_kernel(
+                values.device, values.dtype, self.terms.shape[4], spread, source, padding
+            )

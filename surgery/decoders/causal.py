@@ -61,7 +61,7 @@ def attention_block(m: Any, run: Run, x: Activation) -> Activation:
 
 def double_frames(conv: Any, run: Run, histories: Histories, x: Activation) -> Activation:
     """Each half of the convolution's channels is a frame. One copy puts them in order and adds the bias."""
-    y = run.convolve(_input(run, histories, x, conv), conv).terms.values
+    y = run.convolve(_input(run, histories, x, conv), conv).terms.values[..., : conv.out_channels]
     halves = y.unflatten(4, (2, -1)).movedim(4, 2)
     frames = torch.add(halves, conv.bias.to(y.dtype).view(2, 1, 1, -1), out=y.new_empty(halves.shape))
     return Activation(frames.flatten(1, 2))

@@ -15,6 +15,8 @@ from surgery.decoders.activation import Activation
 from surgery.ops.checks import aligned
 
 CHANNEL_MULTIPLE = 8  # with fewer, cuDNN pads a copy of the tensor or leaves the tensor cores
+# Wider 3D convolutions get a multiple of this many filters. For 96, cuDNN picks tiles that are only 32 wide.
+WIDE_MULTIPLE = 64
 
 
 class Run:
@@ -37,16 +39,18 @@ class Run:
     def convolve(self, x: Tensor, conv: Any, last: bool = False) -> Activation:
         """Of a causal convolution, `x` holds the earlier frames too, or else it is a video's first frame."""
         padding = [size // 2 for size in conv.kernel_size[-2:]]
+        multiple = CHANNEL_MULTIPLE if last else 1
         if conv.weight.ndim == 5 and x.shape[1] > 1:
-            filters = self._prepared(conv, x, _all_taps, last).permute(0, 4, 1, 2, 3)
+            multiple = WIDE_MULTIPLE if conv.out_channels > WIDE_MULTIPLE else multiple
+            filters = self._prepared(conv, x, _all_taps, multiple).permute(0, 4, 1, 2, 3)
             y = F.conv3d(x.permute(0, 4, 1, 2, 3), filters, padding=[0, *padding]).permute(0, 2, 3, 4, 1)
         else:
-            y = _each_frame(x, self._prepared(conv, x, _last_tap, last), padding)
-        return Activation(y.contiguous(), vector(conv.bias))
+            y = _each_frame(x, self._prepared(conv, x, _last_tap, multiple), padding)
+        return Activation(y.contiguous(), vector(conv.bias), padding=y.shape[4] - conv.out_channels)
 
     def upsample(self, x: Tensor, conv: Any) -> Activation:
         """Doubling the pixels and a 3x3 convolution, as four 2x2 ones without doubling: 4/9 of the work."""
-        y = _each_frame(x, self._prepared(conv, x, _folded, False), [1, 1])
+        y = _each_frame(x, self._prepared(conv, x, _folded), [1, 1])
         return Activation(y.contiguous(), vector(conv.bias), folded=True)
 
     def linear(self, x: Tensor, layer: Any) -> Tensor:
@@ -58,12 +62,14 @@ class Run:
         query, key, value = (each.flatten(2, 3).flatten(0, 1).unsqueeze(1) for each in (q, k, v))
         return F.scaled_dot_product_attention(query, key, value).reshape(q.shape)
 
-    def _prepared(self, conv: Any, x: Tensor, arrange: Callable[[Tensor], Tensor], padded: bool) -> Tensor:
+    def _prepared(
+        self, conv: Any, x: Tensor, arrange: Callable[[Tensor], Tensor], multiple: int = 1
+    ) -> Tensor:
         """Kept for later chunks, up to the largest input's size: that is memory which fusing has saved."""
         if (filters := self._filters.get((conv, arrange))) is None:
             filters = arrange(conv.weight).to(self.dtype, memory_format=torch.contiguous_format, copy=True)
-            if padded:
-                filters = F.pad(filters, (0, 0) * (filters.ndim - 1) + (0, -len(filters) % CHANNEL_MULTIPLE))
+            if missing := -len(filters) % multiple:
+                filters = F.pad(filters, (0, 0) * (filters.ndim - 1) + (0, missing))
             self._room = max(self._room, x.numel())
             recurs = self.chunks > 1 and arrange is not _last_tap
             if recurs and self._taken + filters.numel() <= self._room:

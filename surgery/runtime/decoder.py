@@ -32,7 +32,6 @@ from surgery.runtime.stock_decoder import (
 )
 
 CHOICES = ("fused", "stock")
-DEFAULT = "stock"  # for a pipeline's VAE that has made no choice
 DEVICES = ("cuda",)  # elsewhere the references would run, which are slower than the stock code
 # By the VAE's dtype, what to compute in. A decode that leaves FP16's range is repeated in the next.
 PRECISIONS = {
@@ -81,10 +80,10 @@ def checked_decoder(value: Any, x: Any = None) -> str | None:
 
 
 def choose_decoder(x: Any, decoder: str | None) -> None:
-    """For a VAE, or each one of a pipeline. With None, one that has made no choice gets the default."""
+    """For a VAE, or each one of a pipeline. With None, one that has made no choice is fused."""
     for vae in vaes_of(x).values():
-        if decoder is not None or (_choice_of(vae) is None and DEFAULT == "fused"):
-            vae._surgery = Choice(type(vae), decoder or DEFAULT)
+        if decoder is not None or _choice_of(vae) is None:
+            vae._surgery = Choice(type(vae), decoder or "fused")
             if decoder != "stock" and design_of(vae) and vae.dtype in PRECISIONS:
                 _compile_ahead(blueprint_of(vae), vae.device, PRECISIONS[vae.dtype][0])
 

@@ -34,7 +34,7 @@ class StandIn:
     def __getattr__(self, name):
         if not name.startswith(("CU", "cuuint")):  # only the types are the real ones
             raise AttributeError(name)
-        return getattr(pytest.importorskip("cuda.bindings.driver"), name)
+        return vars(self).setdefault(name, getattr(pytest.importorskip("cuda.bindings.driver"), name))
 
     def _succeed(self, *arguments):
         return 0, 1

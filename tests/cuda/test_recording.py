@@ -85,6 +85,13 @@ def test_a_calls_result_in_another_layout_is_brought_to_the_recorded_one(add):
     assert torch.equal(replay(recorded, x), source[0] + 2 * x)
 
 
+def test_inputs_whose_storages_overlap_are_not_recorded(add):
+    memory = np.ones(16, np.float32)
+    x, apart, inside = (torch.from_numpy(memory[part]) for part in (slice(8), slice(8, 12), slice(4, 8)))
+    assert recording.record(lambda: add(x[4:], apart), [x, apart], [])[1] is not None
+    assert recording.record(lambda: add(x[4:], inside), [x, inside], [])[1] is None
+
+
 def layers(add, x, weight):
     for _ in range(4):
         x = add(add(x, x), add(weight, weight, EXPANSION), CARRIER)

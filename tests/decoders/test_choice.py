@@ -79,15 +79,12 @@ def is_fused(pipe):
     return "fused decoder in BF16" in surgery.explain(pipe.vae)
 
 
-@pytest.mark.parametrize("default", decoder.CHOICES)
-def test_the_default_gives_way_to_a_choice(on_references, monkeypatch, saved, default):
-    monkeypatch.setattr(decoder, "DEFAULT", default)
-    (other,) = {*decoder.CHOICES} - {default}
+def test_the_default_is_fused_and_gives_way_to_a_choice(on_references, saved):
     pipe = surgery.load_pipeline(saved, device="cpu")
-    assert is_fused(pipe) == (default == "fused")
-    assert is_fused(surgery.optimize(pipe, decoder=other)) == (other == "fused")
-    assert is_fused(surgery.optimize(pipe)) == (other == "fused")
-    assert is_fused(surgery.load_pipeline(saved, device="cpu", vae=pipe.vae)) == (other == "fused")
+    assert is_fused(pipe)
+    assert not is_fused(surgery.optimize(pipe, decoder="stock"))
+    assert not is_fused(surgery.optimize(pipe))
+    assert not is_fused(surgery.load_pipeline(saved, device="cpu", vae=pipe.vae))
 
 
 def test_a_pipeline_decodes_fused_with_model_offloading_and_after_from_pipe(on_references, device, saved):
@@ -313,7 +310,7 @@ def test_the_self_test_names_the_remedy(monkeypatch):
         verify(check._replace(kernel=lambda *given: check.reference(*given).roll(1, 3)), device)
 
     monkeypatch.setattr(selftest, "verify", with_a_wrong_kernel)
-    for test, sizes in ((selftest.transform_kernel, (96, 2, 192)), (selftest.statistics_kernels, (96, 2))):
+    for test, sizes in ((selftest.transform_kernel, (96, 2, 192, 0)), (selftest.statistics_kernels, (96, 2))):
         with pytest.raises(KernelError, match=r'96 channels.* differs .*Use decoder="stock"'):
             test(torch.device("cpu"), torch.float16, *sizes)
 

@@ -31,6 +31,7 @@ def test_any_size_and_frame_count(exactly, name, size):
     ("name", "changes"),
     [
         ("wan", dict(dim_mult=[1, 2, 2], temperal_downsample=[True, False], num_res_blocks=2)),
+        ("wan", dict(base_dim=36, dim_mult=[1, 2, 2], temperal_downsample=[True, True])),  # padded filters
         ("flux", dict(mid_block_add_attention=False, use_post_quant_conv=True, out_channels=4)),
         ("flux2", dict(decoder_block_out_channels=(8, 16, 24))),
     ],

@@ -32,7 +32,7 @@ def gain(*shape):
 
 def total_for(x):
     """Where a decoder keeps the sum."""
-    return x.values.new_empty(x.shape) if x.folded else x.values
+    return x.values if x.values.shape == x.shape else x.values.new_empty(x.shape)
 
 
 def with_total(x, how):
@@ -47,8 +47,8 @@ def statistics(x, norm):
 def decoders(device):
     """The workload of sanitize.py."""
     for dtype, channels in ((torch.float16, 96), (torch.bfloat16, 1024), (FP32, 5)):
-        for spread, source in ((0, 0), (2, 2 * channels)):
-            for check in selftest.transform_checks(dtype, channels, spread, source):
+        for variant in ((0, 0), (2, 2 * channels), (0, 0, -channels % 64)):
+            for check in selftest.transform_checks(dtype, channels, *variant):
                 check.reference(*moved(check.arguments, device))
         norm = GroupNorm(1 if channels == 5 else 32, 1e-6, gain(channels), gain(channels))
         for folded in (False, True):
@@ -87,6 +87,12 @@ class TestKernels:
     def test_the_sum_is_kept_and_normalized(self, on_kernels, dtype, channels, width, folded):
         x = sum_of((1, 1, 2, width, channels), dtype, folded)
         self.run(on_kernels, dtype, with_total, x, Transform(True, gain(channels), silu=True))
+
+    def test_padding_is_not_read(self, on_kernels, dtype):
+        x = sum_of((2, 2, 2, 38, 96), dtype)
+        x = x._replace(values=torch.nn.functional.pad(x.values, (0, 32), value=torch.nan), padding=32)
+        out, _ = self.run(on_kernels, dtype, with_total, x, Transform(True, gain(96), silu=True))
+        assert out.isfinite().all()
 
     def test_each_sample_has_its_scale_and_shift(self, on_kernels, dtype):
         x = Sum(normal(2, 1, 1, 7, 96, dtype=dtype))
@@ -161,7 +167,7 @@ def test_triton_code_in_the_interpreter():
 def test_the_kernels_compile_to_wide_accesses(capability):
     kernels = pytest.importorskip("surgery.ops.pixels.triton")
     spread = [variant for (variant,) in kernels.variants(capability)] if capability == 90 else []
-    plain = kernels.Variant("transform_pixels", torch.float16, 96)
+    plain = kernels.Variant("transform_pixels", torch.float16, 96, padding=32)
     for variant in (*spread, plain):
         (kernel,) = kernels.compile_for(capability, variant)
         kernels.compiler.binary_of(kernel)

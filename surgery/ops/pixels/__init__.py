@@ -1,7 +1,7 @@
 """Everything between two convolutions of a decoder, as two ops (`triton_kernels`).
 
 Both read a `Sum`, compute in FP32, and round once. Given a `total`, they also store the sum itself there.
-That may be the sum's own `values`.
+That may be the sum's own `values`, if they have its shape.
 """
 
 from typing import Any
@@ -40,7 +40,7 @@ def group_statistics(x: Sum, norm: GroupNorm, total: Tensor | None = None) -> Tr
 
 
 def _added(x: Sum, total: Tensor | None) -> Tensor:
-    values = _unfolded(x) if x.folded else x.values.to(torch.float32, copy=True)
+    values = _unfolded(x) if x.folded else x.values[..., : x.shape[4]].to(torch.float32, copy=True)
     if x.bias is not None:
         values += x.bias
     if x.residual is not None:

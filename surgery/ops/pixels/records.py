@@ -16,6 +16,7 @@ class Sum(NamedTuple):
     spread: Unless it is 0, `residual` has half the height and width, and each of its frames serves this many.
         Its channels are repeated until there are enough, and dealt out in turn to those frames, rows and
         columns. Frames that are left over are the first ones.
+    padding: Unless it is folded, `values` may have this many channels more, which are not read.
     """
 
     values: Tensor
@@ -23,13 +24,14 @@ class Sum(NamedTuple):
     residual: Tensor | None = None
     folded: bool = False
     spread: int = 0
+    padding: int = 0
 
     @property
     def shape(self) -> torch.Size:
         batch, frames, height, width, channels = self.values.shape
         if self.folded:
             return torch.Size((batch, frames, 2 * height - 2, 2 * width - 2, channels // 4))
-        return self.values.shape
+        return torch.Size((batch, frames, height, width, channels - self.padding))
 
 
 class Transform(NamedTuple):

@@ -16,9 +16,9 @@ ROW = 10_000  # elements: a few tiles, and a ragged last one
 
 @functools.cache
 def transform_kernel(
-    device: torch.device, dtype: torch.dtype, channels: int, spread: int, source: int
+    device: torch.device, dtype: torch.dtype, channels: int, spread: int, source: int, padding: int
 ) -> None:
-    _verify(transform_checks(dtype, channels, spread, source), device)
+    _verify(transform_checks(dtype, channels, spread, source, padding), device)
 
 
 @functools.cache
@@ -32,17 +32,18 @@ def _verify(checks: Iterator[Check], device: torch.device) -> None:
             verify(check, device)
 
 
-def transform_checks(dtype: torch.dtype, channels: int, spread: int, source: int) -> Iterator[Check]:
+def transform_checks(
+    dtype: torch.dtype, channels: int, spread: int, source: int, padding: int = 0
+) -> Iterator[Check]:
     """`source` is the number of a spread residual's channels."""
     normal, half, name = _noise(), ROW // (2 * channels) + 1, f"the decoder's kernel for {channels} channels"
     shape = (2, 3, 2, 2 * half, channels)
     residual = normal(2, -(-3 // spread), 1, half, source) if spread else normal(*shape)
-    x = Sum(
-        normal(2, 3, 2, half + 1, 4 * channels).to(dtype), normal(channels), residual.to(dtype), True, spread
-    )
+    values = normal(*shape[:4], channels + padding) if padding else normal(2, 3, 2, half + 1, 4 * channels)
+    x = Sum(values.to(dtype), normal(channels), residual.to(dtype), not padding, spread, padding)
     past, how = normal(2, 1, *shape[2:]).to(dtype), Transform(True, normal(channels), silu=True)
     yield Check(f"{name}, with a history", REMEDY, DENSE_LIMIT, _transformed_after, (past, x, how))
-    if not spread:
+    if not (spread or padding):
         how = Transform(False, normal(2, channels), normal(2, channels))
         yield Check(name, REMEDY, DENSE_LIMIT, transform, (Sum(residual.to(dtype)), how))
 

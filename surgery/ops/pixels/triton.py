@@ -28,6 +28,7 @@ class Variant(NamedTuple):
     channels: int = 1
     spread: int = 0
     source: int = 0  # the channels of a spread residual
+    padding: int = 0
 
     @property
     def lanes(self) -> int:
@@ -45,7 +46,7 @@ class Variant(NamedTuple):
 def compile_for(capability: int, variant: Variant) -> list[compiler.Compiled]:
     kernel = getattr(kernels, variant.kernel)
     sizes = {"C": variant.channels, "LANES": variant.lanes, "PIXELS": variant.pixels}
-    sizes |= {"SPREAD": variant.spread, "SOURCE": variant.source}
+    sizes |= {"SPREAD": variant.spread, "SOURCE": variant.source, "PADDING": variant.padding}
     types = dict.fromkeys(kernel.arg_names, "i32") | {"moments": "*fp64:16", "eps": "fp32"}
     types |= dict.fromkeys(_PICTURES, f"*{compiler.TYPE_NAMES[variant.dtype]}:16")
     types |= dict.fromkeys(_VECTORS, "*fp32:16")
@@ -55,7 +56,7 @@ def compile_for(capability: int, variant: Variant) -> list[compiler.Compiled]:
 
 def variants(capability: int) -> Iterator[tuple[Variant]]:
     """Arguments of `compile_for` that between them take every branch of the kernels."""
-    yield (Variant("transform_pixels", torch.float16, 96, 2, 192),)
+    yield (Variant("transform_pixels", torch.float16, 96, 2, 192, 32),)
     yield (Variant("pixel_moments", torch.bfloat16, 128),)
     yield (Variant("group_affine"),)
 
@@ -84,7 +85,7 @@ def transform(
         fields[name] = _address(like, name, vector, (batch,) * each + (channels,), torch.float32)
         fields[f"{name}_step"] = int(each)
 
-    variant = Variant("transform_pixels", like.dtype, channels)
+    variant = Variant("transform_pixels", like.dtype, channels, padding=x.padding)
     if x.spread and x.residual is not None:
         variant = variant._replace(spread=x.spread, source=x.residual.shape[4])
         fields["source_frames"] = x.residual.shape[1]
@@ -101,9 +102,9 @@ def transform(
 
 def group_statistics(x: Sum, norm: GroupNorm, total: Tensor | None, scale: Tensor, shift: Tensor) -> None:
     like, (batch, frames, height, width, channels) = x.values, x.shape
-    if frames != 1 or x.spread or channels % norm.groups:
+    if frames != 1 or x.spread or x.padding or channels % norm.groups:
         raise KernelError(
-            f"Statistics need single frames in whole groups, and no spread residual. "
+            f"Statistics need single frames in whole groups, and neither padding nor a spread residual. "
             f"These are {list(x.shape)}, in {norm.groups} groups"
         )
     fields = _fields_of(x, total)
@@ -136,7 +137,9 @@ def _fields_of(x: Sum, total: Tensor | None) -> dict[str, Any]:
     like, (batch, frames, height, width, channels) = x.values, x.shape
     if like.dtype not in compiler.TYPE_NAMES:
         raise KernelError(f"The decoders' kernels take bfloat16, float16 or float32, not {like.dtype}")
-    stored = (*like.shape[:4], 4 * channels) if x.folded else x.shape
+    if x.folded and x.padding:
+        raise KernelError("Folded values cannot have padding")
+    stored = (*like.shape[:4], 4 * channels if x.folded else channels + x.padding)
     source: tuple[int, ...] = x.shape
     if x.spread and x.residual is not None:
         source = (batch, -(-frames // x.spread), height // 2, width // 2, x.residual.shape[-1])

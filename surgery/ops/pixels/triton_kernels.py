@@ -14,6 +14,7 @@ about its first pixel, in FP32, and moves the origin back in FP64, so a large me
 `group_affine` gathers those sums for one group, and writes its channels' scales and shifts.
 
 SPREAD, SOURCE: `Sum.spread`, and the number of that residual's channels.
+PADDING: `Sum.padding`.
 """
 
 import triton
@@ -48,9 +49,9 @@ def _for_each_pixel(vector, absent, C: tl.constexpr, LANES: tl.constexpr, PIXELS
 
 
 @triton.jit
-def _load(row, x, width, wanted, C: tl.constexpr, LANES: tl.constexpr):
+def _load(row, x, width, wanted, C: tl.constexpr, LANES: tl.constexpr, PADDING: tl.constexpr = 0):
     c = tl.arange(0, LANES)[None, :]
-    return tl.load(row + x * C + c, (x < width) & (c < C) & wanted, 0.0)
+    return tl.load(row + x * (C + PADDING) + c, (x < width) & (c < C) & wanted, 0.0)
 
 
 @triton.jit
@@ -62,13 +63,14 @@ def _store(row, x, width, wanted, tile, C: tl.constexpr, LANES: tl.constexpr):
 @triton.jit
 def _added(
     values, residual, sample, frame, y, x, frames, height, width, folded, source_frames,
-    C: tl.constexpr, LANES: tl.constexpr, SPREAD: tl.constexpr, SOURCE: tl.constexpr,
+    C: tl.constexpr, LANES: tl.constexpr,
+    SPREAD: tl.constexpr = 0, SOURCE: tl.constexpr = 0, PADDING: tl.constexpr = 0,
 ):  # fmt: skip
     """The pixels `x` of a `Sum` without its bias, in FP32. Idle lanes hold zeros. `folded` is 0 or 1."""
     plane, stored = sample * frames + frame, ((width >> folded) + folded) << 2 * folded
-    values += _row(plane, (y + folded) >> folded, (height >> folded) + folded, stored * C)
+    values += _row(plane, (y + folded) >> folded, (height >> folded) + folded, stored * (C + PADDING))
     place = ((x + folded) >> folded << 2 * folded) + 2 * (y & folded) + (x & folded)
-    first = _load(values, place, stored, x < width, C, LANES)
+    first = _load(values, place, stored, x < width, C, LANES, PADDING)
     if SPREAD:
         c, late = tl.arange(0, LANES)[None, :], frame + source_frames * SPREAD - frames
         residual += _row(sample * source_frames + late // SPREAD, y >> 1, height >> 1, (width >> 1) * SOURCE)
@@ -101,7 +103,8 @@ def _silu(x):
 def transform_pixels(
     values, bias, residual, total, scale, shift, past, kept, out,
     frames, height, width, folded, source_frames, rms, silu, scale_step, shift_step, lead, past_frames,
-    C: tl.constexpr, LANES: tl.constexpr, PIXELS: tl.constexpr, SPREAD: tl.constexpr, SOURCE: tl.constexpr,
+    C: tl.constexpr, LANES: tl.constexpr, PIXELS: tl.constexpr,
+    SPREAD: tl.constexpr, SOURCE: tl.constexpr, PADDING: tl.constexpr,
 ):  # fmt: skip
     x, y = tl.program_id(0) * (TILES * PIXELS) + tl.arange(0, PIXELS)[:, None], tl.program_id(1)
     sample, frame = tl.program_id(2) // (lead + frames), tl.program_id(2) % (lead + frames) - lead
@@ -124,7 +127,7 @@ def transform_pixels(
     for i in tl.static_range(TILES):
         tile = _added(
             values, residual, sample, frame, y, x + i * PIXELS, frames, height, width, folded, source_frames,
-            C, LANES, SPREAD, SOURCE,
+            C, LANES, SPREAD, SOURCE, PADDING,
         )  # fmt: skip
         tiles += (tile,)
     biases = _for_each_pixel(bias, 0.0, C, LANES, PIXELS)
@@ -152,9 +155,7 @@ def pixel_moments(
     stop, keeps_total = tl.minimum(start + ROUNDS * TILES * PIXELS, width), _given(total)
     total += _row(sample, y, height, width * C)
     biases, first = _for_each_pixel(bias, 0.0, C, LANES, PIXELS), start + tl.zeros((PIXELS, 1), tl.int32)
-    origins = (
-        _added(values, residual, sample, 0, y, first, 1, height, width, folded, 0, C, LANES, 0, 0) + biases
-    )
+    origins = _added(values, residual, sample, 0, y, first, 1, height, width, folded, 0, C, LANES) + biases
     tl.debug_barrier()  # `total` may be `values`
 
     sums, squares = tl.zeros((PIXELS, LANES), tl.float32), tl.zeros((PIXELS, LANES), tl.float32)
@@ -162,9 +163,7 @@ def pixel_moments(
         x, tiles = left + tl.arange(0, PIXELS)[:, None], ()
         for i in tl.static_range(TILES):
             at = x + i * PIXELS
-            tiles += (
-                _added(values, residual, sample, 0, y, at, 1, height, width, folded, 0, C, LANES, 0, 0),
-            )
+            tiles += (_added(values, residual, sample, 0, y, at, 1, height, width, folded, 0, C, LANES),)
         for i in tl.static_range(TILES):
             h = tiles[i] + biases
             _store(total, x + i * PIXELS, width, keeps_total, h, C, LANES)
