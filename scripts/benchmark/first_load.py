@@ -50,7 +50,8 @@ def seconds(tree: trees.Tree, folder: Path, settings: Settings) -> float:
     """In a new process that has imported the loader, and has never verified these files."""
     shutil.rmtree(tree.cache / "verified", ignore_errors=True)
     command = [sys.executable, "-P", "-c", _TIMED, str(folder), str(settings.device)]
-    done = subprocess.run(command, env=tree.environment(), capture_output=True, text=True)
+    environment = tree.environment() | {"SURGERY_COMPILE_THREADS": ""}  # the default
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{tree.name}: {' '.join(done.stderr.split())[-250:]}")
     return float(done.stdout)
