@@ -20,11 +20,12 @@ from .timing import HEAT_SECONDS, LONG_SECONDS, TIMED_SECONDS, synchronize
 TURN_SECONDS = 0.1
 # The most that a row may take of the baseline's time.
 MAX_AGAINST_BASELINE = 1.02
-# A ratio this near to that bound, on either side, is measured for longer. All its samples count.
+# A ratio this near to that bound, on either side, is measured for longer. So is one that lies within two
+# standard errors of it, as a step that waits for a noisy host can. All its samples count.
 DOUBT = 0.01
 # Nor do two samples suffice if they are further apart than this.
 MAX_SPREAD_OF_TWO = 0.03
-MAX_EXTENSIONS = 2
+MAX_EXTENSIONS, MAX_LONG_EXTENSIONS = 4, 2
 
 Sample = tuple[float, float]  # seconds until the call returned, and until the device was done
 Timer = Callable[[int], list[Sample]]  # runs that many steps
@@ -93,7 +94,7 @@ def take_turns(timers: Sequence[Timer], *, once: bool = False) -> list[Record]:
                 timer(heating)
         samples = [[] for _ in timers]
         run(range(rounds))
-    for _ in range(MAX_EXTENSIONS):
+    for _ in range(MAX_LONG_EXTENSIONS if seconds >= LONG_SECONDS else MAX_EXTENSIONS):
         if _in_doubt(samples):
             run(range(rounds))
     return [_summary(own) for own in samples]
@@ -103,7 +104,13 @@ def _in_doubt(samples: list[list[Sample]]) -> bool:
     if any(len(own) == 2 and _summary(own)["spread"] > MAX_SPREAD_OF_TWO for own in samples):
         return True
     ratio = _median(samples[0]) / _median(samples[-1])
-    return len(samples) == 2 and abs(ratio - MAX_AGAINST_BASELINE) < DOUBT
+    doubt = max(DOUBT, 2 * math.hypot(*map(_standard_error, samples)))
+    return len(samples) == 2 and abs(ratio - MAX_AGAINST_BASELINE) < doubt
+
+
+def _standard_error(samples: list[Sample]) -> float:
+    """Of the median, as a share of it. That is a quarter more than the mean's."""
+    return 1.25 * statistics.stdev(whole for _, whole in samples) / len(samples) ** 0.5 / _median(samples)
 
 
 def _median(samples: list[Sample]) -> float:

@@ -68,6 +68,17 @@ def test_a_ratio_near_the_bound_is_measured_for_longer(ratio, repeats):
     assert ours["repeats"] == repeats and ours["ms"] / theirs["ms"] == pytest.approx(ratio)
 
 
+@pytest.mark.parametrize("ratio", [0.95, 1.1])
+def test_noisy_steps_are_measured_for_longer_on_either_side_of_the_bound(ratio):
+    def repeats(*times):
+        chip = Chip()
+        return turns.take_turns([chip.timer("A", *[ratio * t for t in times] * 20), chip.timer("B", 0.2)])[0][
+            "repeats"
+        ]
+
+    assert repeats(0.14, 0.26) > repeats(0.2, 0.2)
+
+
 def test_one_slow_long_step_does_not_decide():
     [record] = turns.take_turns([Chip().timer("A", 5.0, 2.0)])
     assert record["ms"] == 2000
