@@ -81,7 +81,8 @@ def _compile(
     instructions = 120 if capability == 121 else capability
     try:
         source, target = ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32)
-        made = _run_stages(source, target, {**options, "arch": f"sm{instructions}"})
+        # Unasked, Triton 3.9 warns, and later ones no longer fuse a product with a sum.
+        made = _run_stages(source, target, {**options, "arch": f"sm{instructions}", "enable_fp_fusion": True})
     except (triton.TritonError, RuntimeError) as error:
         raise KernelError(
             f"Triton {triton.__version__} cannot compile {kernel.__name__} for sm_{capability}: {error}"

@@ -80,3 +80,10 @@ def test_kernels_go_to_our_cache_and_need_no_home_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(builds, "_builds", {})  # as in a new process
     monkeypatch.setattr(compiler, "_compile", None)
     assert gemm_triton.compile_for(*request) == first
+
+
+def test_products_and_sums_are_fused_whatever_tritons_default(tmp_path, monkeypatch, kernel):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    monkeypatch.setenv("SURGERY_CACHE", str(tmp_path))
+    again = gemm_triton.compile_for(90, gemm_triton.Features("e4m3", BF16), gemm_triton.tilings(90)[0])
+    assert again.ptx == kernel.ptx

@@ -16,6 +16,7 @@ from surgery.runtime.token_orders import token_orders
 from tests.runtime.models import error, load
 from tests.support import sparse
 from tests.support.generic import TEXT, outputs
+from tests.support.gpu import needs_fp8
 from tests.support.sparse import PICTURE, SPARSE, attention_calls, spans
 
 ALL, AFTER_TEXT = (0, PICTURE), (TEXT, TEXT + PICTURE)
@@ -166,6 +167,7 @@ def test_cross_attention_is_dense_even_with_as_many_keys_as_queries():
 
 @pytest.mark.parametrize("name", ["flux_nvfp4_fp8attn", "flux_controlnet"])
 def test_fp8_attention(export, name, device):
+    needs_fp8()
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     options = SPARSE | dict(attention="fp8", activations="bf16", gemm="cublas", replay_launches=False)
     model, call = load(export(name), device=device, dtype=dtype, **options), sparse.inputs("flux", device)
