@@ -12,6 +12,7 @@ from surgery.cuda.driver import api, checked
 # CUTLASS and newer Triton clear it too.
 _SMALL_BYTES = 2**17
 _SWIZZLE_128B = 3
+_KEPT_MAPS = 8192
 
 
 class TensorMap(ctypes.Structure):
@@ -24,7 +25,7 @@ class TensorMap(ctypes.Structure):
     view: tuple[Any, ...]  # the other arguments of `encode`
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=_KEPT_MAPS)
 def encode(
     address: int,
     shape: tuple[int, ...],
@@ -70,4 +71,10 @@ def encode(
 @functools.lru_cache(maxsize=1024)
 def mover(view: tuple[Any, ...]) -> Callable[[int], bytes]:
     """The map of one view, as a quick function of its address."""
-    return functools.lru_cache(maxsize=512)(lambda address: bytes(encode(address, *view)))
+    return functools.partial(_moved, lambda address: encode(address, *view))
+
+
+@functools.lru_cache(maxsize=_KEPT_MAPS)
+def _moved(encode_at: Callable[[int], TensorMap], address: int) -> bytes:
+    """All views share this bound. A function hashes faster than the view that it stands for."""
+    return bytes(encode_at(address))

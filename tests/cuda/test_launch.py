@@ -1,5 +1,8 @@
 """What the launcher hands to the driver, read back from a stand-in for it."""
 
+import gc
+import itertools
+import sys
 import threading
 
 import pytest
@@ -80,6 +83,18 @@ def test_another_threads_launch_leaves_this_ones_parameters_alone(stand_in):
     stand_in.kernels["kernel"] = kernel
     function(ONE_BLOCK, count=1)
     assert counts == [2, 1]
+
+
+def test_the_maps_of_many_views_at_ever_new_addresses_stop_taking_memory(stand_in):
+    def objects_after(addresses):
+        for rows, address in itertools.product(range(1, 101), addresses):
+            made = tensor_map.mover(((rows, 384), (384, 1), (128, 128), 1, 3))(address)
+            assert int.from_bytes(made[:8], "little") == address
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    filled = objects_after(range(1024, 1024 * 101, 1024))
+    assert objects_after(range(1024 * 101, 1024 * 201, 1024)) - filled < 1000
 
 
 def test_a_tensor_map_lists_the_innermost_dimension_first(stand_in):
