@@ -8,6 +8,7 @@ import numbers
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar, cast
 
 from surgery.errors import OptionError
@@ -74,6 +75,9 @@ class Options:
     @property
     def is_sparse(self) -> bool:
         return self.attention_density is not None and self.attention_density < 1
+
+    def exempts(self, block: str) -> bool:
+        return any(fnmatchcase(block, pattern) for pattern in self.attention_exempt)
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surgery.engine.rope import AnyRope, rotation_of
 from surgery.engine.sites import Entry
-from surgery.engine.sparsity import Interleaving, Sparse
+from surgery.engine.sparsity import Interleaving, Sparse, sparse_kind
 from surgery.errors import OptionError
 from surgery.ops import attention as kernels
 from surgery.ops import selftest
@@ -72,19 +72,15 @@ class BoundAttention(NamedTuple):
         attn = self if exchange is self.exchange else self._replace(exchange=None)
         if mask is not None or keys * ranks < self.min_tokens:
             attn = attn._replace(kind="bf16", mask=mask, sparse=None)
+        sparse = None if cross else attn.sparse
+        if sparse is not None and (sparsity := sparse.among(keys * ranks, picture, ranks)) is not None:
+            interleaving = sparse.interleaving(sparsity, keys * ranks, ranks)
+            return attn._replace(
+                kind=sparse_kind(attn.kind), kept=kept, sparsity=sparsity, interleaving=interleaving
+            )
         if kept is not None and attn.kind == "bf16" and not self.own_16bit:
             return attn._replace(mask=_for_all(kept, keys)[:, None, None])
-        if kept is not None:
-            attn = attn._replace(kept=kept)
-        if (
-            cross
-            or attn.sparse is None
-            or (sparsity := attn.sparse.among(keys * ranks, picture, ranks)) is None
-        ):
-            return attn
-        return attn._replace(
-            sparsity=sparsity, interleaving=attn.sparse.interleaving(sparsity, keys * ranks, ranks)
-        )
+        return attn if kept is None else attn._replace(kept=kept)
 
     def is_split(self) -> bool:
         return self.exchange is not None and self.exchange.ranks > 1

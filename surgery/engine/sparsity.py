@@ -39,6 +39,11 @@ TEXT_FIRST = TokenOrder(
 )
 
 
+def sparse_kind(kind: str) -> str:
+    """Sparse kernels have 8 bits. A module that calibration left in 16 takes INT8, which needs no scales."""
+    return "int8" if kind == "bf16" else kind
+
+
 class ModelCall:
     """The host fills this in while the model runs, for the blocks that get one joined sequence."""
 

@@ -15,7 +15,7 @@ from surgery.engine.guard import is_patched
 from surgery.engine.lora import Adapted, Term, as_one_part
 from surgery.engine.precision import Precision
 from surgery.engine.sites import Affine, BoundSite, Entry, can_quantize, needs_variants
-from surgery.engine.sparsity import Sparse
+from surgery.engine.sparsity import Sparse, sparse_kind
 from surgery.errors import OptionError
 from surgery.ops import selftest_variants
 from surgery.runtime import attention_override, diffusers_private, lora, offload
@@ -213,9 +213,12 @@ def bind_attention(
     module: Any, precision: Precision, kind: str, sparse: Sparse | None = None
 ) -> BoundAttention:
     device, dtype, head_dim = precision.device, precision.dtype, head_dim_of(module)
-    kind = "bf16" if attention_override.skips_scores(module) else kind
-    sparse = None if kind == "bf16" else sparse
-    if kind != "bf16" and (reason := why_no_kernel(kind, device, dtype, head_dim, False, sparse is not None)):
+    if attention_override.skips_scores(module):
+        kind, sparse = "bf16", None
+    needed = kind if sparse is None else sparse_kind(kind)
+    if needed != "bf16" and (
+        reason := why_no_kernel(needed, device, dtype, head_dim, False, sparse is not None)
+    ):
         raise OptionError(reason)
     stock = precision.stock_attention or attention_override.on_module(module)
     norms: dict[str, Any] = {

@@ -137,10 +137,10 @@ def exemption(options: Options, block: str, ignored: set[str], attention: nn.Mod
     """Why this module keeps 16-bit attention although the options ask for 8 bits."""
     if options.attention == "bf16":
         return None
+    if options.exempts(block):
+        return "listed in attention_exempt"
     if block in ignored:
         return "the block is ignored"
-    if any(fnmatchcase(block, pattern) for pattern in options.attention_exempt):
-        return "listed in attention_exempt"
     if options.attention == "fp8" and "qkv_scale_bits" not in torch_private.parameters(attention):
         return "the checkpoint has no Q/K/V scales for it"
     return None
@@ -153,10 +153,7 @@ def _apply(model: nn.Module, options: Options) -> None:
     def attending(precision: Precision, binding: Any, modules: list[nn.Module]) -> Precision:
         block = binding.block_name
         kinds = tuple("bf16" if exemption(options, block, ignored, m) else options.attention for m in modules)
-        chosen = tuple(
-            None if kind == "bf16" else sparse.sparse_of(options, state.plan, block, name)
-            for kind, name in zip(kinds, binding.attention_names, strict=True)
-        )
+        chosen = tuple(sparse.sparse_of(options, state.plan, block, name) for name in binding.attention_names)
         if not any(chosen):
             return precision._replace(attention=kinds)
         steps = sparse.dense_steps_of(options, state.plan, block)

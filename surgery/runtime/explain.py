@@ -13,10 +13,12 @@ from surgery.cuda import driver
 from surgery.engine.attention import BoundAttention
 from surgery.engine.precision import resolve, why_slower
 from surgery.engine.sites import BoundSite
+from surgery.engine.sparsity import sparse_kind
 from surgery.ops.attention import backend
 from surgery.ops.gemm import tuning
 from surgery.runtime import graphed_forward, sparse
 from surgery.runtime.adopt import Bound, BoundBlock, binding_of
+from surgery.runtime.attention_override import skips_scores
 from surgery.runtime.binding import DTYPE_NAMES, BoundModule, needs_stock_forward
 from surgery.runtime.configure import exemption
 from surgery.runtime.decoder import explain_decoder, is_vae, vaes_of
@@ -175,7 +177,7 @@ class _Report:
         else:
             text = f"{bound.kind} attention, {backend(bound.kind, self.device, bound.head_dim)} kernel"
             text += f"; {self.unquantized} under {bound.min_tokens:,} keys" * bool(bound.min_tokens)
-            text += self.sparsity(module)
+        text += self.sparsity(module)
         return text + "; the module is hooked, so it takes and returns tensors" * (bound.module is not None)
 
     def exemption(self, attention: Any) -> str:
@@ -184,10 +186,12 @@ class _Report:
 
     def sparsity(self, attention: Any) -> str:
         binding = binding_of(attention)
-        if not self.options.is_sparse or binding.precision.attention == ("bf16",):
+        if not self.options.is_sparse or self.options.exempts(binding.block_name) or skips_scores(attention):
             return ""
-        reason = sparse.why_dense(self.plan, binding.block_name, *binding.attention_names)
-        return f"; dense: {reason}" if reason else "; sparse"
+        if reason := sparse.why_dense(self.plan, binding.block_name, *binding.attention_names):
+            return f"; dense: {reason}"
+        (kind,) = binding.precision.attention
+        return "; sparse" + f" in {sparse_kind(kind)}" * (kind != sparse_kind(kind))
 
     def generic_block(self, block: str) -> list[str]:
         rows = [f"  {self.linear(name, block)}" for name in self.linears if name.startswith(f"{block}.")]

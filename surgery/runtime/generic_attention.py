@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from surgery import torch_private
 from surgery.engine.attention import kept_keys_first, why_no_kernel
 from surgery.engine.precision import Precision
-from surgery.engine.sparsity import Interleaving, Sparse
+from surgery.engine.sparsity import Interleaving, Sparse, sparse_kind
 from surgery.ops.activation import activation
 from surgery.ops.attention import attention, backend
 from surgery.ops.attention.problem import Problem, Sparsity
@@ -62,10 +62,10 @@ class GenericAttention:
         calls: list[str] = []
         if not torch.compiler.is_compiling():
             self.last_calls = calls
-        if not kinds:
-            return stock_forward(module, args, kwargs)
         precision = self.precision
         sparse = precision.in_this_step().sparse_at(0) if precision.sparse else None
+        if not kinds and (sparse is None or attention_override.skips_scores(module)):
+            return stock_forward(module, args, kwargs)
         tokens = None if sparse is None else self._tokens(module, sparse, args, kwargs)
         with _Intercepting(
             kinds, precision.attention_min_tokens, torch_private.parameters(module), calls, tokens
@@ -134,12 +134,9 @@ class _Intercepting(TorchFunctionMode):
     ) -> Any:
         """`[B, H, S, D]` tensors. None if PyTorch has to do it."""
         reason = _beyond_our_kernels(query, key, value, attn_mask, *rest, **named)
-        for kind in [] if reason else self.kinds:
-            (queries, head_dim), keys, masked = query.shape[2:], key.shape[2], attn_mask is not None
-            pooling = (
-                _Pooling() if kind == "bf16" or self.tokens is None else self.tokens.pooling(queries, keys)
-            )
-            needs = int(head_dim), masked, pooling.sparsity is not None
+        masked = attn_mask is not None
+        for kind, pooling in [] if reason else self._choices(query.shape[2], key.shape[2]):
+            needs = int(query.shape[3]), masked, pooling.sparsity is not None
             if refusal := self._refusal(kind, query, key, needs):
                 reason = reason or refusal
                 continue
@@ -150,8 +147,16 @@ class _Intercepting(TorchFunctionMode):
                 )
             return self._run(kind, query, key, value, attn_mask, pooling)
         if not torch.compiler.is_compiling():
-            self.calls.append(f"PyTorch's attention: {reason}")
+            self.calls.append("PyTorch's attention" + f": {reason}" * bool(reason))
         return None
+
+    def _choices(self, queries: int, keys: int) -> list[tuple[str, _Pooling]]:
+        """The kinds that may serve a call, each with its pooling, the preferred one first."""
+        pooling = _Pooling() if self.tokens is None else self.tokens.pooling(queries, keys)
+        choices = [(kind, _Pooling() if kind == "bf16" else pooling) for kind in self.kinds]
+        if pooling.sparsity is not None and self.kinds in ([], ["bf16"]):
+            return [(sparse_kind("bf16"), pooling), *choices]
+        return choices
 
     def _refusal(self, kind: str, query: Tensor, key: Tensor, needs: tuple[int, bool, bool]) -> str:
         if kind != "bf16" and query.is_cuda and key.shape[2] < self.min_tokens:

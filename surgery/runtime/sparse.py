@@ -51,7 +51,7 @@ def dense_steps_of(options: Options, plan: Plan, block: str) -> DenseSteps:
 
 
 def sparse_of(options: Options, plan: Plan, block: str, attention: str) -> Sparse | None:
-    if not options.is_sparse or not _attends_to_picture(plan, block, attention):
+    if not options.is_sparse or options.exempts(block) or not _attends_to_picture(plan, block, attention):
         return None
     assert options.attention_density is not None
     order = token_orders()[plan.model_class]

@@ -11,6 +11,7 @@ import torch
 
 import surgery
 from surgery.checkpoint.model.recipe import built_in
+from surgery.engine import steps
 from surgery.options import Options
 from surgery.runtime.token_orders import token_orders
 from tests.runtime.models import error, load
@@ -152,6 +153,37 @@ def test_what_stays_dense(name):
         surgery.configure(model, attention_min_tokens=fewest)
         assert spans(model, call) == [None, span]
         assert f"under {fewest or '8,192'} keys" in surgery.explain(model)
+
+
+@pytest.mark.parametrize("stock_attention", [False, True])
+@pytest.mark.parametrize(
+    ("name", "ignored"),
+    [("wan", "blocks.1"), *((name, "transformer_blocks.1") for name in ("qwen_image", "krea2", "ltx2"))],
+)
+def test_an_ignored_block_leaves_16_bits_only_for_its_sparse_calls(name, ignored, stock_attention, device):
+    options = dict(ignore=[f"{ignored}.*"], replay_launches=False, stock_attention=stock_attention)
+    model, call = sparse.build(name, device, **options), sparse.inputs(name, device)
+    found = outputs(model, call)
+    assert "the block is ignored; sparse in int8" in surgery.explain(model)
+    with_density = spans(model, call)
+    with steps.starting_at(steps.Step(0, 4)):
+        in_dense_step = outputs(model, call)
+    surgery.configure(model, attention_min_tokens=10 * PICTURE)
+    assert not any(spans(model, call))
+
+    surgery.configure(model, attention_density=None, attention_min_tokens=0)
+    dense = outputs(model, call)
+    assert with_density == [*spans(model, call), ALL if name in ("wan", "ltx2") else AFTER_TEXT]
+    assert torch.equal(in_dense_step, dense) and 1e-4 < error(found, dense) < 0.5
+    surgery.configure(model, attention_density=0.25, attention_exempt=ignored)
+    assert torch.equal(outputs(model, call), dense) and "; sparse" not in surgery.explain(model)
+
+
+def test_with_fp8_attention_the_blocks_that_calibration_left_alone_are_sparse_in_int8(export):
+    model = load(export("wan_small_fp8attn"), **SPARSE | dict(attention="fp8", replay_launches=False))
+    with attention_calls() as calls:
+        outputs(model, sparse.inputs("wan"))
+    assert [each.kind for each in calls if each.sparsity] == ["fp8", "int8"]
 
 
 def test_cross_attention_is_dense_even_with_as_many_keys_as_queries():
