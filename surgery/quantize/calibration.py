@@ -31,6 +31,11 @@ def require_modelopt() -> None:
             f"Quantizing needs nvidia-modelopt and onnx, and {missing[0]} is not installed. "
             'In a clone of dit-surgery, run: pip install ".[quantize]"'
         )
+    if not hasattr(torch.jit, "script"):
+        raise SurgeryError(
+            f"nvidia-modelopt cannot be imported with torch {torch.__version__}, which has no "
+            'torch.jit.script. In a clone of dit-surgery, pip install ".[quantize]" installs an older torch.'
+        )
 
 
 def calibrate(

@@ -184,6 +184,12 @@ def test_a_source_with_a_class_that_cannot_be_used(flux, tmp_path, entries, mess
         quantize.quantize_source(tmp_path / "src", tmp_path / "out", prompts=flux / "prompts.txt")
 
 
+def test_a_torch_that_modelopt_cannot_use_is_refused_before_anything_is_read(monkeypatch, tmp_path):
+    monkeypatch.delattr(torch.jit, "script")
+    with pytest.raises(SurgeryError, match=r"cannot be imported with torch .*\[quantize\]"):
+        quantize.quantize_source("anything", tmp_path / "out", prompts=tmp_path / "prompts")
+
+
 @pytest.mark.parametrize("package", ["modelopt", "onnx"])
 def test_a_missing_extra_is_named(monkeypatch, tmp_path, package):
     real = importlib.util.find_spec

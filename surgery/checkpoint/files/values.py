@@ -47,7 +47,7 @@ def finite_chunks(
             yield tensor.recode(position, data) if isinstance(tensor, Recoded) else data
 
 
-def usable_scales(values: np.ndarray | np.float32) -> np.ndarray:
+def usable_scales(values: np.ndarray | np.float32) -> np.ndarray | np.bool:
     """Which are positive, finite and not subnormal, which a GPU may flush to zero."""
     return np.isfinite(values) & (values >= np.finfo(np.float32).tiny)
 

@@ -54,7 +54,7 @@ def _lost_codes(stretch: Stretch, codes: Stored, matrix: Matrix | None, orders: 
         places = np.add.outer((top + np.arange(len(scales))) * width, np.arange(matrix.blocks) * _BLOCK_BYTES)
         seen += np.bincount(scales[(places >= span.start) & (places < span.stop)], minlength=256)
     large = seen[_SMALLEST_NORMAL + 1 :]
-    return large.sum() - large.max() >= FEWEST_BLOCKS // 2  # a writer has one scale for its zero blocks
+    return int(large.sum() - large.max()) >= FEWEST_BLOCKS // 2  # a writer has one scale for its zero blocks
 
 
 def report_zero_scales(matrix: Matrix, order: str, findings: Findings) -> None:
