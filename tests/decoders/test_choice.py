@@ -204,8 +204,9 @@ def test_gradients_autocast_and_compiling_get_the_stock_decoder(on_references, d
     torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
     assert "gradients" in last_call(vae)
     z = z.detach()
-    traced = torch.jit.trace(lambda z: decoded(vae, z), z, check_trace=False)
-    assert psnr(traced(2 * z), decoded(stock, 2 * z)) > 60 and "traced" in last_call(vae)
+    if hasattr(torch.jit, "trace"):  # until torch 2.15
+        traced = torch.jit.trace(lambda z: decoded(vae, z), z, check_trace=False)
+        assert psnr(traced(2 * z), decoded(stock, 2 * z)) > 60 and "traced" in last_call(vae)
     with torch.autocast(device, torch.bfloat16):
         assert torch.equal(decoded(vae, z), decoded(stock, z)) and "autocast" in last_call(vae)
     compiled = torch.compile(vae.decode, backend="eager", fullgraph=True)

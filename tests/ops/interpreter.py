@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -149,6 +150,13 @@ def install(monkeypatch, capability):
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    # The interpreter keeps a comparison of scalars as an integer, which Triton 3.9 then refuses as a mask.
+    memory = interpreter._interpreter
+    with_boolean_masks = dict(
+        load=lambda pointers, mask, *rest: memory.load(pointers, np.asarray(mask, bool), *rest),
+        store=lambda pointers, values, mask: memory.store(pointers, values, np.asarray(mask, bool)),
+    )
+    monkeypatch.setattr(interpreter, "_interpreter", SimpleNamespace(**vars(memory) | with_boolean_masks))
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(interpreter, "_convert_float", convert)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fma)
