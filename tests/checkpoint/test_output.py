@@ -24,7 +24,8 @@ from tests.checkpoint.editing import WEIGHTS, edit_tensors, load_tensors, snapsh
 
 # Runs the command line, and sends itself a signal at the nth time that a file operation is announced.
 INTERRUPTED = """
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 from surgery.cli import main
 import surgery.checkpoint.convert
 
