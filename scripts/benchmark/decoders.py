@@ -1,5 +1,6 @@
 """Each fused decoder beside the stock one: time, error, peak memory, and where the time goes."""
 
+import functools
 import math
 import time
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import diffusers
+import numpy as np
 import torch
 from diffusers.video_processor import VideoProcessor
 from torch import Tensor, nn
@@ -60,7 +62,7 @@ def decoders(settings: Settings, results: Results) -> None:
     for name, case in CASES.items():
         results.attempt(("decoders", name, "fused"), _compare, settings, case)
         release_memory()
-    results.attempt(("decoders", "wan_480p", "stock post-processing"), _postprocessing, settings)
+    results.attempt(("decoders", "wan_480p", "post-processing"), _postprocessing, settings)
 
 
 def profiles(settings: Settings, results: Results) -> None:
@@ -153,10 +155,16 @@ def _wall_ms(call: Callable[[], Any], device: torch.device, about_ms: float) -> 
 
 def _postprocessing(settings: Settings) -> Record:
     """What a pipeline does with the decoder's result, for its default `output_type="np"`."""
-    video = torch.zeros((1, 3, 81, *((8, 8) if settings.tiny else (480, 832))), device=settings.device)
-    processor = VideoProcessor()
-    processor.postprocess_video(video)
-    return {"ms": _wall_ms(lambda: processor.postprocess_video(video), settings.device, 500)}
+    from surgery.runtime.frames import DirectVideoProcessor  # a baseline's worker imports this module
+
+    video = torch.randn((1, 3, 81, *((8, 8) if settings.tiny else (480, 832))), device=settings.device)
+    calls = {
+        field: functools.partial(kind().postprocess_video, video)
+        for field, kind in (("ms", DirectVideoProcessor), ("stock_ms", VideoProcessor))
+    }
+    equal = np.array_equal(calls["ms"](), calls["stock_ms"]())
+    record = {field: _wall_ms(call, settings.device, 200) for field, call in calls.items()}
+    return checked(record | {"speedup": record["stock_ms"] / record["ms"]}, (equal, "wrong output"))
 
 
 def _profile(settings: Settings, results: Results, name: str) -> Record:

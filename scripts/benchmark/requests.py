@@ -84,9 +84,11 @@ class _Session:
         if row == STOCK:
             return checked(self.stock.seconds, (bool(self.stock.pixels.isfinite().all()), "it is not finite"))
         model = self.family.ours.using(ROWS[self.family.name][row])
-        parts = self.parts | {"vae": surgery.optimize(copy.deepcopy(self.parts["vae"]), decoder="fused")}
+        parts = self.parts | {"vae": copy.deepcopy(self.parts["vae"])}
+        pipe = whole_pipelines.pipeline(self.family.name, model, **parts)
+        surgery.configure(pipe, decoder="fused")
         try:
-            ours = self._settled(whole_pipelines.pipeline(self.family.name, model, **parts))
+            ours = self._settled(pipe)
         finally:
             surgery.configure(model, attention_density=None)
 

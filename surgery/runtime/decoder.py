@@ -20,6 +20,7 @@ from surgery.decoders import DESIGNS
 from surgery.decoders.run import Run
 from surgery.errors import OptionError
 from surgery.progress import log
+from surgery.runtime.frames import choose_video_processor
 from surgery.runtime.loaded import execution_device
 from surgery.runtime.stock_decoder import (
     Blueprint,
@@ -81,11 +82,13 @@ def checked_decoder(value: Any, x: Any = None) -> str | None:
 
 def choose_decoder(x: Any, decoder: str | None) -> None:
     """For a VAE, or each one of a pipeline. With None, one that has made no choice is fused."""
-    for vae in vaes_of(x).values():
+    vaes = vaes_of(x).values()
+    for vae in vaes:
         if decoder is not None or _choice_of(vae) is None:
             vae._surgery = Choice(type(vae), decoder or "fused")
             if decoder != "stock" and design_of(vae) and vae.dtype in PRECISIONS:
                 _compile_ahead(blueprint_of(vae), vae.device, PRECISIONS[vae.dtype][0])
+    choose_video_processor(x, direct=any(vae._surgery.decoder == "fused" for vae in vaes))
 
 
 def explain_decoder(vae: Any) -> str:
