@@ -23,7 +23,7 @@ sections (all but `report` if none is named):
   requests   four-step requests from prompt to pixels, by stage, beside the stock BF16 pipeline
   startup    FLUX in new processes: load and first step, with an empty cache and after `surgery warm`
   soak       500 requests from four threads on a small model, also on a CPU: their results, and memory
-  families   FLUX.2, Z-Image, Qwen-Image, Krea 2 and MiniMax-H3 from BF16 weights, with peers and profiles;
+  families   each model of docs/models.md from BF16 weights, with peers and profiles;
              it runs only if it is named, and MiniMax-H3 needs 125 GB on the GPU
   report     measures nothing: tables and a chart from earlier results
 
@@ -52,7 +52,6 @@ from benchmark import (
     families,
     models,
     peers,
-    publish,
     report,
     session,
     sparse,
@@ -178,6 +177,8 @@ def main() -> int:
     if args.chart:
         chart.chart(results, args.chart)
     if args.publish:
+        from benchmark import publish  # it reaches into the package, which differs in a baseline
+
         print(*publish.publish(results, args.publish), sep="\n")
         print(sparse.publish(results, args.publish))
     return 1 if results.failures() else 0

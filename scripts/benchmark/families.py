@@ -1,7 +1,7 @@
-"""One step of each newer family, from BF16 weights through `optimize`, beside its peers.
+"""One step of each model, from BF16 weights through `optimize`, beside its peers.
 
-Each model has a process for each compiled peer and one for our rows. They compile side by side, on a model
-cut to a few blocks. Once all are done, they take the GPU in turn, at full size.
+A model has a process for each compiled peer and one for our rows. They compile side by side, on a model cut
+to a few blocks. Once all are done, they take the GPU in turn, at full size.
 """
 
 import functools
@@ -173,7 +173,12 @@ def _work(name: str, rows: tuple[str, ...], settings: Settings) -> list[Key]:
 
 
 def families(settings: Settings, names: list[str], results: Results, *, warm: bool) -> None:
-    every = [_work(name, rows, settings) for name in MODELS if name in names for rows in PROCESSES]
+    every = [
+        _work(name, rows, settings)
+        for name, model in MODELS.items()
+        if name in names
+        for rows in (PROCESSES if model.has_peers else [(EAGER, "default")])
+    ]
     jobs = list(filter(None, ([key for key in keys if key not in results.records] for keys in every)))
     threads = max(1, len(os.sched_getaffinity(0)) // max(1, len(jobs)))
     context, arguments = multiprocessing.get_context("spawn"), (settings.device, threads)

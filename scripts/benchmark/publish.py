@@ -1,20 +1,21 @@
-"""Writes a run's figures into the README and docs/performance.md, and redraws the chart.
+"""Writes a run's figures into the README and the manual, and redraws the chart.
 
 A table stands between the lines `<!-- benchmark: NAME -->` and `<!-- /benchmark -->`.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from . import breakdown, models, steps
+from . import breakdown, cells, model_table, models, request_tables, steps
 from .chart import chart
+from .family_models import MODELS
 from .report import axes
 from .results import Results
 from .targets import step_ms
 
-PAGES = ("README.md", "docs/performance.md")
+PAGES = ("README.md", "docs/performance.md", "docs/models.md", "docs/decoders.md")
 CHART = "docs/steps.png"
 MARKED = re.compile(r"(?<=<!-- benchmark: )(\w+) -->\n.*?(?=<!-- /benchmark -->)", re.DOTALL)
 
@@ -58,6 +59,14 @@ STEP_ROWS = {
         "fp8_expanded_graph": 'graph, expanded, `"fp8"`',
     },
 }
+FAMILY_ROWS = {
+    "bf16_eager": "BF16 eager",
+    "bf16_compiled": "BF16 compiled",
+    "torchao_fp8": "torchao FP8",
+    "default": "Default options",
+    "int8": '`attention="int8"`',
+    "nvfp4": '`format="nvfp4"`',
+}
 CLASS_TITLES = {
     "attention": "Attention",
     "attention inputs": "Its inputs",
@@ -87,10 +96,6 @@ KERNEL_TITLES = {
 }
 
 
-class NotMeasured(Exception):
-    """The results lack a figure that the table needs."""
-
-
 def publish(results: Results, root: Path) -> list[str]:
     """Returns a line on each table. One whose figures the run lacks is left as it is."""
     if not results.setup.get("full_size"):
@@ -101,7 +106,7 @@ def publish(results: Results, root: Path) -> list[str]:
         name = match[1]
         try:
             table = TABLES[name](results)
-        except NotMeasured as missing:
+        except cells.NotMeasured as missing:
             notes.append(f"The table `{name}` is left as it was: there is no sound figure for {missing}.")
             return match[0]
         notes.append(f"Wrote the table `{name}`.")
@@ -117,29 +122,11 @@ def publish(results: Results, root: Path) -> list[str]:
     return notes
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
-
-    rule = "|---" * labels + "|--:" * (len(head) - labels) + "|"
-    return "\n".join([line(head), rule, *map(line, rows)])
-
-
-def _ms(value: float | None) -> str:
-    return "" if value is None else f"{value:.1f}" if value < 200 else f"{value:,.0f}"
-
-
-def _needed(results: Results, section: str, case: str, row: str, field: str = "ms") -> Any:
-    if (value := results.value(section, case, row, field)) is None:
-        raise NotMeasured(f"{section} {case} {row}")
-    return value
-
-
 def _step_table(results: Results, groups: dict[str, dict[str, str]], titles: Iterable[str]) -> str:
     def cell(case: str, row: str, bold: bool) -> str:
         if row in steps.usual_rows(case):
-            _needed(results, "steps", case, row)
-        text = _ms(step_ms(results, case, [row]))
+            cells.needed(results, "steps", case, row)
+        text = cells.ms(step_ms(results, case, [row]))
         return f"**{text}**" if bold else text
 
     rows = []
@@ -147,7 +134,7 @@ def _step_table(results: Results, groups: dict[str, dict[str, str]], titles: Ite
         rows.append([f"*{group}*", *[""] * len(models.CASES)])
         for row, label in labels.items():
             rows.append([label, *(cell(case, row, label.startswith("**")) for case in models.CASES)])
-    return _table(["", *titles], rows)
+    return cells.table(["", *titles], rows)
 
 
 def _summary(results: Results) -> str:
@@ -158,54 +145,63 @@ def _steps(results: Results) -> str:
     return _step_table(results, STEP_ROWS, models.CASES)
 
 
+def _families(results: Results) -> str:
+    rows = (
+        [model.title, *(cells.ms(cells.needed(results, "families", name, row)) for row in FAMILY_ROWS)]
+        for name, model in MODELS.items()
+        if model.has_peers
+    )
+    return cells.table(["", *FAMILY_ROWS.values()], rows)
+
+
 def _ladder(results: Results) -> str:
     def cell(case: str, rung: str) -> str:
         if rung not in steps.rungs_of(case):
             return ""
-        text = _ms(_needed(results, "ladder", case, rung))
+        text = cells.ms(cells.needed(results, "ladder", case, rung))
         if rung in steps.LADDER:
-            text += f" ({_needed(results, 'launches', case, rung, 'launches'):,})"
+            text += f" ({cells.needed(results, 'launches', case, rung, 'launches'):,})"
         return text
 
     rows = (
         [rung[0].upper() + rung[1:], *(cell(case, rung) for case in steps.LADDER_CASES)]
         for rung in steps.LADDER | steps.SHORT_RUNGS
     )
-    return _table(["", *steps.LADDER_CASES], rows)
+    return cells.table(["", *steps.LADDER_CASES], rows)
 
 
 def _profile(results: Results) -> str:
     def cell(ms: float | None = None, floor_ms: float | None = None, **_: Any) -> str:
-        return _ms(ms) + (f" ({_ms(floor_ms)})" if floor_ms else "")
+        return cells.ms(ms) + (f" ({cells.ms(floor_ms)})" if floor_ms else "")
 
     rows = []
     for case in models.CASES:
         for row, options in breakdown.ROWS.items():
-            classes = _needed(results, "profile", case, row, "classes")
+            classes = cells.needed(results, "profile", case, row, "classes")
             if options and "attention inputs" not in classes:  # too short for 8-bit attention
                 continue
             record = results.records["profile", case, row]
             parts = [cell(**classes.get(name, {})) for name in CLASS_TITLES]
             whole = cell(record["kernel_ms"], record["floor_ms"])
             rows.append([case, options.get("attention", "bf16"), *parts, whole])
-    return _table(["Case", "`attention`", *CLASS_TITLES.values(), "All"], rows, labels=2)
+    return cells.table(["Case", "`attention`", *CLASS_TITLES.values(), "All"], rows, labels=2)
 
 
 def _attention(results: Results) -> str:
     def cell(tokens: str, row: str) -> str:
-        rate = _needed(results, "attention", tokens, row, "tflop_s")
+        rate = cells.needed(results, "attention", tokens, row, "tflop_s")
         record = results.records["attention", tokens, row]
         if "with_inputs_us" in record:
             return f"{rate:,.0f} ({rate * record['us'] / record['with_inputs_us']:,.0f})"
         return f"{rate:,.0f}"
 
     def largest_error(row: str) -> str:
-        return f"{max(_needed(results, 'attention', n, row, 'relative_error') for n in lengths):.1%}"
+        return f"{max(cells.needed(results, 'attention', n, row, 'relative_error') for n in lengths):.1%}"
 
     def outlier_error(row: str) -> str:
         if row not in ("fp8", "int8"):
             return ""
-        return f"{_needed(results, 'attention_error', 'outliers', row, 'relative_error'):.1%}"
+        return f"{cells.needed(results, 'attention_error', 'outliers', row, 'relative_error'):.1%}"
 
     cases = [models.CASES[name] for name in ("wan_1560", "flux_1024", "flux_2048", "wan_32760")]
     lengths = {str(case.tokens): f"{case.tokens:,} x {models.HEADS[case.family]}" for case in cases}
@@ -213,14 +209,14 @@ def _attention(results: Results) -> str:
     rows.append(["Error", *map(largest_error, ATTENTION_TITLES)])
     outliers = "Error when Q and K have outlier channels and K a shared offset"
     rows.append([outliers, *map(outlier_error, ATTENTION_TITLES)])
-    return _table(["Tokens x heads", *ATTENTION_TITLES.values()], rows)
+    return cells.table(["Tokens x heads", *ATTENTION_TITLES.values()], rows)
 
 
 def _kernels(results: Results) -> str:
     def cell(name: str, size: str) -> str:
         if ("kernels", name, size) not in results.records:
             return ""
-        us, share = (_needed(results, "kernels", name, size, field) for field in ("us", "of_copy"))
+        us, share = (cells.needed(results, "kernels", name, size, field) for field in ("us", "of_copy"))
         return f"{us:.0f} ({share:.0%})"
 
     rows = []
@@ -228,18 +224,20 @@ def _kernels(results: Results) -> str:
         names = [f"{kernel} to {form}" for form in ("e4m3", "nvfp4", "bf16")]
         sizes = [size for size in axes(results, "kernels")[1] if any(cell(name, size) for name in names)]
         if not sizes:
-            raise NotMeasured(f"kernels {kernel}")
+            raise cells.NotMeasured(f"kernels {kernel}")
         for size in sizes:
             shown = " x ".join(f"{int(number):,}" for number in size.split(" x "))
             rows.append([title if size == sizes[0] else "", shown, *(cell(name, size) for name in names)])
-    return _table(["Kernel", "Size", "To E4M3", "To NVFP4", "To BF16"], rows, labels=2)
+    return cells.table(["Kernel", "Size", "To E4M3", "To NVFP4", "To BF16"], rows, labels=2)
 
 
 def _workflows(results: Results) -> str:
-    weights = [f"{_needed(results, 'weights', name, 'packed', 'gb'):.2f} GB" for name in ("flux", "wan")]
-    lora = [f"{_needed(results, 'lora', case, 'rank 64', 'cost'):.1%}" for case in ("flux_1024", "wan_32760")]
+    weights = [f"{cells.needed(results, 'weights', name, 'packed', 'gb'):.2f} GB" for name in ("flux", "wan")]
+    lora = [
+        f"{cells.needed(results, 'lora', case, 'rank 64', 'cost'):.1%}" for case in ("flux_1024", "wan_32760")
+    ]
     cost, peak, reserved = (
-        _needed(results, "offload", "wan_32760", "group, stream", field)
+        cells.needed(results, "offload", "wan_32760", "group, stream", field)
         for field in ("cost", "peak_gb", "reserved_gb")
     )
     rows = [
@@ -248,15 +246,20 @@ def _workflows(results: Results) -> str:
         ["Block-level group offload with a stream: time added", "", f"{cost:.1%}"],
         ["The same: peak device memory, allocated (reserved)", "", f"{peak:.1f} GB ({reserved:.1f})"],
     ]
-    return _table(["", "FLUX (flux_1024)", "Wan (wan_32760)"], rows)
+    return cells.table(["", "FLUX (flux_1024)", "Wan (wan_32760)"], rows)
 
 
 TABLES: dict[str, Callable[[Results], str]] = {
+    "requests": request_tables.requests,
     "summary": _summary,
+    "startup": request_tables.start_up,
     "steps": _steps,
+    "families": _families,
     "ladder": _ladder,
     "profile": _profile,
     "attention": _attention,
     "kernels": _kernels,
     "workflows": _workflows,
+    "models": model_table.table,
+    "decoders": request_tables.decoders,
 }

@@ -104,7 +104,7 @@ def _steps(results: Results) -> Iterator[str]:
 def _families(results: Results) -> Iterator[str]:
     fields = ("ms", "host_ms", "weights_gb", "step_gb", "block_error", "ready_seconds")
     body = ([*key, *map(record.get, fields)] for key, record in results.section("families").items())
-    yield from _table("One step of the newer families", ["", "", *fields], body)
+    yield from _table("One step of each model", ["", "", *fields], body)
 
 
 def _baseline(results: Results) -> Iterator[str]:

@@ -34,7 +34,7 @@ def test_the_section_runs_in_processes_and_reports(tmp_path, capsys):
     families.families(settings, ["minimax_h3"], results, warm=True)
     assert not results.failures() and "minimax_h3 int8: compiled" in capsys.readouterr().out
     shown = report.markdown(results, kernels=True)
-    assert "Top kernels: minimax_h3, int8" in shown and "One step of the newer families" in shown
+    assert "Top kernels: minimax_h3, int8" in shown and "One step of each model" in shown
 
 
 def test_targets_are_judged_from_the_rows():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts.benchmark import breakdown, models, publish, steps
+from scripts.benchmark import breakdown, decoders, families, models, publish, requests, startup, steps
 from scripts.benchmark.results import Results
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -50,6 +50,19 @@ def results():
         records["weights", models.CASES[case].family, "packed"] = {"gb": 9.0}
     for kernel, form in itertools.product(publish.KERNEL_TITLES, ("e4m3", "bf16")):
         records["kernels", f"{kernel} to {form}", "32760 x 5120"] = {"us": 123.4, "of_copy": 0.97}
+    for name, row in itertools.product(families.MODELS, families.ROWS):
+        records["families", name, row] = {"ms": 150.0 if row == families.EAGER else 60.0}
+    for family, case in requests.CASES.items():
+        stages = {"text": 0.1, "steps": 4.0, "decoder": 0.5, "rest": 0.2, "seconds": 4.8}
+        records["requests", case, requests.STOCK] = stages
+        records |= {("requests", case, row): stages | {"speedup": 2.5} for row in requests.ROWS[family]}
+    for name in decoders.CASES:
+        record = {"ms": 25.0, "stock_ms": 75.0, "speedup": 3.0, "peak_gb": 1.0, "stock_peak_gb": 2.0}
+        records["decoders", name, "fused"] = (
+            record | {"psnr": 55.0} | ({"stock_psnr": 54.0} if "flux" in name else {})
+        )
+    for row in (startup.EMPTY, startup.WARMED):
+        records["startup", startup.CASE, row] = {"seconds": 3.5, "new_size_seconds": 0.25}
     return results
 
 
@@ -68,6 +81,13 @@ def test_every_table_is_written_and_no_prose_is_touched(results, checkout):
         "| 4,608 x 24 | 1,000 | 1,000 | 1,000 | 1,000 | 1,000 (800) |",
         "| GELU | 32,760 x 5,120 | 123 (97%) | | 123 (97%) |",
         "| The same: peak device memory, allocated (reserved) | | 5.0 GB (7.0) |",
+        "| FLUX.1, 1024²: stock BF16 | 0.10 | 4.00 | 0.50 | 0.20 | 4.80 | |",
+        "| **dit-surgery, default options** | 0.10 | 4.00 | 0.50 | 0.20 | 4.80 | **2.50x** |",
+        "| After `surgery warm` | 3.50 | 0.25 |",
+        "| Krea 2 | 150.0 | 60.0 | 60.0 | 60.0 | 60.0 | 60.0 |",
+        "| Krea 2 | `Krea2Transformer2DModel` | Fused | 25.6 | 13.5 | 8.2 | 4,096 | 60.0 (2.50x) |",
+        "| FLUX.1, 1024², BF16 | 25.0 (75.0) | 3.00x | 1.0 (2.0) | 55.0 (54.0) |",
+        "| Wan 2.1, 480p, 81 frames, FP32 | 25.0 (75.0) | 3.00x | 1.0 (2.0) | 55.0 |",
     ):
         assert line in text.splitlines()
     assert "| flux_512 | int8 |" not in text
@@ -77,6 +97,7 @@ def test_every_table_is_written_and_no_prose_is_touched(results, checkout):
 
 def test_a_failed_row_keeps_its_tables_as_they_were(results, checkout):
     results.records["steps", "wan_1560", "default"]["error"] = "wrong output"
+    results.records["requests", "wan_32760", "int8"]["error"] = "wrong pixels"
     notes = publish.publish(results, checkout)
     assert sum("no sound figure for steps wan_1560 default" in note for note in notes) == 2
     assert (checkout / "README.md").read_bytes() == (ROOT / "README.md").read_bytes()

@@ -8,7 +8,7 @@ import diffusers
 import pytest
 import torch
 
-from scripts import model_sizes
+from scripts.benchmark import model_table
 from surgery import resources
 from surgery.checkpoint.descriptors import NormKind
 from surgery.checkpoint.findings import UnsoundCheckpoint
@@ -170,5 +170,7 @@ def test_stacks_that_are_like_each_other_are_refused(tmp_path):
 
 
 def test_the_table_of_models_is_current_and_has_every_recipe():
-    assert model_sizes.table() in (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    assert {recipe.model_class for recipe in RECIPES} <= {name for name, _ in model_sizes.MODELS.values()}
+    page, models = (Path(__file__).parents[2] / "docs" / "models.md").read_text(), model_table.MODELS.values()
+    for model in models:
+        assert f"| {' | '.join(model_table.counted(model))} |" in page
+    assert {recipe.model_class for recipe in RECIPES} <= {model.class_name for model in models}
