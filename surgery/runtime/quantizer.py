@@ -17,6 +17,7 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 
 from surgery.errors import CheckpointError, OptionError
 from surgery.options import Options
+from surgery.runtime.upload import upload
 
 if TYPE_CHECKING:
     from surgery.checkpoint.format.integrity import Verification
@@ -58,6 +59,7 @@ class SurgeryQuantizer(DiffusersQuantizer):
     parameters: frozenset[str]  # and those of the loaded model's parameters and children
     children: frozenset[str]
     verification: "Verification"  # only while the weights are loaded
+    gpu: torch.device | None = None  # likewise, if they all go to one
     from_memory = False  # `optimize` packed the model, so no file has given it checksums
 
     def __init__(
@@ -88,6 +90,8 @@ class SurgeryQuantizer(DiffusersQuantizer):
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A marker is loaded beside its layer's codes, so that a device map treats it as it does them."""
+        if self.gpu is not None:
+            state_dict = upload(state_dict, self.gpu)
         return state_dict | {self.markers[key]: torch.zeros(1) for key in state_dict if key in self.markers}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
@@ -97,7 +101,8 @@ class SurgeryQuantizer(DiffusersQuantizer):
         kept_in_fp32 = kwargs.get("keep_in_fp32_modules") or ()
         swap_modules(model, self.plan, self.options, kept_in_fp32)
         if isinstance(places := kwargs.get("device_map"), dict) and places.get("", "disk") != "disk":
-            compile_ahead(model, torch.device(places[""]), kept_in_fp32)
+            compile_ahead(model, device := torch.device(places[""]), kept_in_fp32)
+            self.gpu = device if device.type == "cuda" and len(places) == 1 else None
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
         if missing_keys:  # diffusers would only warn, and leave them on the meta device
@@ -110,6 +115,7 @@ class SurgeryQuantizer(DiffusersQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self.verification.finish()
         del self.verification
+        self.gpu = None
         self.finish(model)
 
     def finish(self, model: Any) -> None:
