@@ -155,12 +155,13 @@ def _wall_ms(call: Callable[[], Any], device: torch.device, about_ms: float) -> 
 
 def _postprocessing(settings: Settings) -> Record:
     """What a pipeline does with the decoder's result, for its default `output_type="np"`."""
-    from surgery.runtime.frames import DirectVideoProcessor  # a baseline's worker imports this module
-
+    vae = diffusers.AutoencoderKLWan(**_NARROW)
+    pipe = diffusers.WanPipeline(tokenizer=None, text_encoder=None, vae=vae, scheduler=None)
+    surgery.configure(pipe, decoder="fused")
     video = torch.randn((1, 3, 81, *((8, 8) if settings.tiny else (480, 832))), device=settings.device)
     calls = {
-        field: functools.partial(kind().postprocess_video, video)
-        for field, kind in (("ms", DirectVideoProcessor), ("stock_ms", VideoProcessor))
+        field: functools.partial(processor.postprocess_video, video)
+        for field, processor in (("ms", pipe.video_processor), ("stock_ms", VideoProcessor()))
     }
     equal = np.array_equal(calls["ms"](), calls["stock_ms"]())
     record = {field: _wall_ms(call, settings.device, 200) for field, call in calls.items()}

@@ -107,7 +107,7 @@ def test_leaving_out_the_peers_adds_no_row(tmp_path):
 def test_only_the_kernel_sections_import_the_packages_insides():
     allowed = {"surgery", "surgery.formats", "surgery.resources", "surgery.verify.sites"}
     # A baseline's worker never imports these.
-    on_demand = ("kernels", "attention", "sparse_stages", "sparse_detail", "requests", "soak")
+    on_demand = ("kernels", "attention", "sparse_stages", "sparse_detail", "requests", "soak", "model_table")
     for path in (ROOT / "scripts" / "bench.py", *(ROOT / "scripts" / "benchmark").glob("*.py")):
         if path.stem not in on_demand:
             text = path.read_text().replace("from surgery import formats", "")

@@ -40,6 +40,7 @@ def load(gpu, folder, monkeypatch, **options):
 
     with monkeypatch.context() as patch:
         patch.setattr(SurgeryQuantizer, "_process_model_before_weight_loading", before_weights)
+        patch.setattr("surgery.runtime.quantizer.upload", lambda tensors, device: tensors)
         model = surgery.load_transformer(folder, device="cpu", **options)
     background.finish()
     return gpu.place(model)
