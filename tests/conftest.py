@@ -45,6 +45,8 @@ def pytest_configure(config):
     if folder := config.getoption("--triton-builds"):
         other_builds.take_triton_builds(folder)
     if target := config.getoption("--as-gpu"):
+        # A folder's conftest.py is imported before this, if the command line names the folder.
+        assert "tests.support.gpu" not in sys.modules, "a conftest.py has asked for the GPU too early"
         other_builds.run_as(int(target.removeprefix("sm_")))
 
 

@@ -55,6 +55,12 @@ def decoders(device):
             statistics(*moved((sum_of((2, 1, 2, 70, channels), dtype, folded), norm), device))
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_the_self_test_expects_finite_values_of_the_narrowest_decoders(channels):
+    for check in selftest.transform_checks(torch.float16, channels, 0, 0):
+        assert check.reference(*check.arguments).isfinite().all()
+
+
 def skip_the_cache(monkeypatch):
     """What `interpreter.skip_the_compiler` needs for these kernels."""
     from surgery.ops.pixels import triton

@@ -199,8 +199,11 @@ def test_offload_changes_nothing(family, device, request, tmp_path):
     flags = ["--device", device, "--dtype", "bfloat16", *["--frames", 5] * (family == "wan")]
     out = tmp_path / ("fox.png" if family == "flux" else "fox.webp")
     resident = run(checkpoint, out, *flags)
-    for kind in ["model", "group"] + ["sequential"] * (device == "cuda"):
+    for kind in ("model", "group"):
         assert np.array_equal(run(checkpoint, out, *flags, "--offload", kind), resident), kind
+    if device == "cuda":  # a decoder whose layers are offloaded one by one is the stock one
+        resident = run(checkpoint, out, *flags, "--decoder", "stock")
+        assert np.array_equal(run(checkpoint, out, *flags, "--offload", "sequential"), resident)
 
 
 def test_two_ranks_draw_what_one_does(wan, tmp_path):

@@ -40,7 +40,9 @@ def transform_checks(
     shape = (2, 3, 2, 2 * half, channels)
     residual = normal(2, -(-3 // spread), 1, half, source) if spread else normal(*shape)
     values = normal(*shape[:4], channels + padding) if padding else normal(2, 3, 2, half + 1, 4 * channels)
-    x = Sum(values.to(dtype), normal(channels), residual.to(dtype), not padding, spread, padding)
+    # A lone channel would come so near to zero somewhere that the norm reports an underflow.
+    bias = normal(channels) + 16 * (channels == 1)
+    x = Sum(values.to(dtype), bias, residual.to(dtype), not padding, spread, padding)
     past, how = normal(2, 1, *shape[2:]).to(dtype), Transform(True, normal(channels), silu=True)
     yield Check(f"{name}, with a history", REMEDY, DENSE_LIMIT, _transformed_after, (past, x, how))
     if not (spread or padding):
