@@ -31,6 +31,5 @@ def table(results: Results) -> str:
         return [f"{MODELS[name].case.tokens:,}", f"{cells.ms(ours)} ({stock / ours:.2f}x)"]
 
     names = sorted(MODELS, key=lambda name: MODELS[name].title)
-    speeds = list(map(timed, names))
-    rows = ([*counted(MODELS[name]), *speed] for name, speed in zip(names, speeds, strict=True))
+    rows = ([*counted(MODELS[name]), *timed(name)] for name in names)
     return cells.table(["Model", "Class", "Level", "BF16", "FP8", "NVFP4", "Tokens", "A step, ms"], rows, 3)

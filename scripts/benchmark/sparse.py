@@ -15,7 +15,7 @@ from torch import Tensor
 
 import surgery
 
-from . import models, timing, turns
+from . import cells, models, timing, turns
 from .family import Family
 from .results import Record, Results, checked
 from .runner import release_memory, step
@@ -188,10 +188,9 @@ def publish(results: Results, root: Path) -> str:
     def extra(case: str) -> float:
         return max(results.value("sparse", case, str(density), "extra_gb") for density in DENSITIES)
 
-    lines = [f"| One step on {results.setup['device']}, ms | {' | '.join(ROWS)} | More memory, GB |"]
-    lines.append("|---" + "|--:" * (len(ROWS) + 1) + "|")
-    lines += [f"| {c} | {' | '.join(cell(c, row) for row in ROWS)} | {extra(c):.2f} |" for c in cases]
-    lines += ["", f"![Time and PSNR against density]({Path(CHART).name})"]
+    head = [f"One step on {results.setup['device']}, ms", *ROWS, "More memory, GB"]
+    rows = ([case, *(cell(case, row) for row in ROWS), f"{extra(case):.2f}"] for case in cases)
+    lines = [cells.table(head, rows), "", f"![Time and PSNR against density]({Path(CHART).name})"]
     page, marked = root / PAGE, re.compile(r"(?<=<!-- benchmark: sparse -->).*?(?=<!-- /benchmark -->)", re.S)
     text = marked.sub(lambda _: "\n".join(["", "", *lines, "", ""]), page.read_text(encoding="utf-8"))
     page.write_text(text, encoding="utf-8")

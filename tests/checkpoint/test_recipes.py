@@ -173,4 +173,5 @@ def test_the_table_of_models_is_current_and_has_every_recipe():
     page, models = (Path(__file__).parents[2] / "docs" / "models.md").read_text(), model_table.MODELS.values()
     for model in models:
         assert f"| {' | '.join(model_table.counted(model))} |" in page
+    assert "| Model | Class | Level | BF16 | FP8 | NVFP4 |" in page and page.count("Model` |") == len(models)
     assert {recipe.model_class for recipe in RECIPES} <= {model.class_name for model in models}
