@@ -20,7 +20,7 @@
 //
 // NVFP4 weights are expanded beforehand. Doing it here, once per tile, measured a fifth slower than
 // that extra pass: one warpgroup cannot keep up, and shared memory has little bandwidth to spare.
-// But the pass need not be a kernel: warps that have nothing to do here expand a later GEMM's weight.
+// But the pass need not be a kernel: warps that have nothing to do here expand later GEMMs' weights.
 #include "expand.cuh"
 #include "hopper.cuh"
 #include "modulation.cuh"
@@ -32,7 +32,7 @@ constexpr int SCALES_AT = BARRIERS_AT + 256;  // a tile's token scales, once for
 static_assert(TOKENS % 16 == 0 && TAKEN_AT + 4 <= SCALES_AT && SCALES_AT + X_TOKEN_SCALES * 32 * TOKENS <= SHARED_BYTES);
 
 struct Params {
-  Expansion prefetch;  // of a later GEMM's weight; all zeros for none
+  Expansion prefetch, second_prefetch;  // of later GEMMs' weights; all zeros for none
   TensorMap x, w;
 #if LOW_RANK
   TensorMap low, up;  // low is [rows, part, rank]: each part of the channels has its own
@@ -97,15 +97,17 @@ DEVICE void load(const Params& p, Shared shared) {
   }
 }
 
-// The block's pieces of the prefetched expansion go to whichever warps ask, a part at a time. False once none is left.
+// The block's pieces of the prefetched expansions go to whichever warps ask, a part at a time. False once none is left.
 DEVICE bool prefetch_expansion(const Params& p) {
   if (!p.prefetch.rows) return false;
   u32 taken = 0;
   if (threadIdx.x % 32 == 0) taken = atomicAdd(reinterpret_cast<u32*>(memory + TAKEN_AT), 1);
   taken = __shfl_sync(WARP, taken, 0);
-  const u32 piece = blockIdx.x + taken / 8 * gridDim.x;
-  if (piece >= p.prefetch.pieces()) return false;
-  expand_part<true>(p.prefetch, piece, taken % 8);
+  const u32 of_both = blockIdx.x + taken / 8 * gridDim.x, in_first = p.prefetch.pieces();
+  const Expansion& expansion = of_both < in_first ? p.prefetch : p.second_prefetch;
+  const u32 piece = of_both < in_first ? of_both : of_both - in_first;
+  if (piece >= expansion.pieces()) return false;
+  expand_part<true>(expansion, piece, taken % 8);
   return true;
 }
 

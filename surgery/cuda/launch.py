@@ -1,6 +1,7 @@
 """Launches a compiled kernel, from NVRTC or from Triton, on torch's current stream."""
 
 import contextlib
+import copy
 import ctypes
 import functools
 import threading
@@ -36,6 +37,7 @@ class _Arguments:
     def __init__(self, binary: Binary) -> None:
         self.values = binary.parameters()
         self.bytes = memoryview(self.values).cast("B")
+        self.words = self.bytes.cast("Q")
         start = ctypes.addressof(self.values)
         self._pointers = (POINTER * len(binary.offsets))(*(start + offset for offset in binary.offsets))
         self.address = ctypes.addressof(self._pointers)
@@ -44,6 +46,7 @@ class _Arguments:
 class Launched(NamedTuple):
     function: "Function"
     grid: Grid
+    rows: int
     fields: dict[str, Any]
 
 
@@ -65,8 +68,8 @@ class Function:
         self.resident_blocks: int = per_processor * driver.processors(device)  # a persistent kernel's grid
         self.launch_kernel = api.cuLaunchKernelEx
 
-    def __call__(self, grid: Grid, /, **fields: Any) -> Launched | None:
-        """`fields` name the members of the kernel's parameters."""
+    def __call__(self, grid: Grid, rows: int = 0, /, **fields: Any) -> Launched | None:
+        """`fields` name the members of the kernel's parameters. A carrier also gives its `rows`."""
         if 0 in grid:
             return None
         try:
@@ -78,7 +81,7 @@ class Function:
         config = _config(self, grid, torch_private.stream_handle(self.device))
         with contextlib.nullcontext() if driver.is_current(self.device) else driver.made_current(self.device):
             checked(self.launch_kernel(config, self.handle, arguments.address, 0), self.binary.name)
-        launched = Launched(self, grid, fields)
+        launched = Launched(self, grid, rows, fields)
         if (recorder := recording.current.recorder) is not None:
             recorder.add_launch(MovableLaunch(launched, recorder.locate))
         return launched
@@ -90,7 +93,7 @@ class Understudy(Function):
     def __init__(self) -> None:
         self.resident_blocks = 2
 
-    def __call__(self, grid: Grid, /, **fields: Any) -> None:
+    def __call__(self, grid: Grid, rows: int = 0, /, **fields: Any) -> None:
         pass
 
 
@@ -116,14 +119,13 @@ class MovableLaunch(recording.Launch):
     """A launch that can be repeated elsewhere in memory. `locate` says which region an address lies in."""
 
     def __init__(self, launched: Launched, locate: Callable[[int], recording.Place]) -> None:
-        self.function, self.grid, fields = launched
+        self.function, self.grid, self.rows, fields = launched
         binary, self.device = self.function.binary, self.function.device
-        self.prefetch, self.arguments = binary.prefetch, _Arguments(binary)
+        self.prefetch, self.carried, self.arguments = binary.prefetch, 0, _Arguments(binary)
         self.arguments.values.__init__(**fields)
-        self.words = self.arguments.bytes.cast("Q")
         self.pointers, self.maps = [], []
         for name, at, kind in _fields(binary.parameters):
-            if kind is POINTER and (place := locate(self.words[at // 8])).region:
+            if kind is POINTER and (place := locate(self.arguments.words[at // 8])).region:
                 self.pointers.append((at // 8, *place))
             elif kind is tensor_map.TensorMap and (place := locate(fields[name].address)).region:
                 self.maps.append(
@@ -131,14 +133,29 @@ class MovableLaunch(recording.Launch):
                 )
         self.stream, self.config = -1, None
 
+    def relocated(self, bases: Sequence[int], locate: Callable[[int], recording.Place]) -> "MovableLaunch":
+        """A copy of what has just started at `bases`, with other regions."""
+
+        def anew(addresses: list[Any]) -> list[Any]:
+            places = [(what, locate(bases[region] + offset)) for *what, region, offset in addresses]
+            return [(*what, *place) for what, place in places if place.region]
+
+        twin = copy.copy(self)
+        twin.pointers, twin.maps = anew(self.pointers), anew(self.maps)
+        twin.arguments = _Arguments(self.function.binary)
+        twin.arguments.bytes[:] = self.arguments.bytes
+        return twin
+
     def take_over(self, expansion: "MovableLaunch") -> None:
-        self.arguments.bytes[: len(expansion.arguments.bytes)] = expansion.arguments.bytes
-        self.pointers += expansion.pointers
+        words = expansion.arguments.words
+        first, self.carried = self.carried * len(words), self.carried + 1
+        self.arguments.words[first : first + len(words)] = words
+        self.pointers += [(first + word, region, offset) for word, region, offset in expansion.pointers]
 
     def start(self, bases: Sequence[int] | None, stream: int) -> None:
         """Without `bases`, the regions are where they were the last time."""
         if bases is not None:
-            words = self.words
+            words = self.arguments.words
             for word, region, offset in self.pointers:
                 words[word] = bases[region] + offset
             for span, map_at, region, offset in self.maps:

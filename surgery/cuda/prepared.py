@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from surgery import torch_private
-from surgery.cuda import driver
+from surgery.cuda import driver, recording
 from surgery.cuda.launch import Launched, MovableLaunch
 from surgery.cuda.recording import Place
 
@@ -42,10 +42,12 @@ class PreparedLaunch:
                 return False
         if not (self.sound and driver.is_current(self._device)):
             return False
-        stream = torch_private.stream_handle(self._device)
+        stream, recorder = torch_private.stream_handle(self._device), recording.current.recorder
         with self._lock:
             for launch in self._launches:
                 launch.start(addresses, stream)
+                if recorder is not None:
+                    recorder.add_launch(launch.relocated(addresses, recorder.locate))
         return True
 
 

@@ -5,7 +5,7 @@ keeps the finished parameters, with every address as an offset into a region of 
 tensor allocated on the way. Unlike a CUDA graph it owns no device memory, takes inputs where they are,
 and calls PyTorch for whatever is not one of our kernels.
 
-Seeing the whole sequence, it also moves work forward: a GEMM's spare warps expand the next one's weight.
+Seeing the whole sequence, it also moves work forward: a GEMM's spare warps expand later ones' weights.
 
 The caller answers for the rest: the inputs have the recorded layout, and the weights have not moved.
 """
@@ -28,6 +28,7 @@ from surgery.cuda import driver, rehearsal
 from surgery.torch_private import TorchDispatchMode, tree_leaves
 
 _ALIGNMENT = 512
+_CARRIED = 2  # expansions that fit in a carrier's parameters
 # For all who enter a dispatch mode. Those belong to a thread, but each saves and restores flags of the whole
 # process. Two that overlap can leave those set, and `torch.compile` then compiles nothing.
 ONE_AT_A_TIME = threading.RLock()
@@ -40,7 +41,7 @@ class Prefetch(enum.Enum):
     """A kernel's part in prefetching a weight's expansion."""
 
     EXPANSION = enum.auto()  # it reads only weights, and writes the whole of one new tensor
-    CARRIER = enum.auto()  # its parameters begin with room for an expansion's, which its spare warps run
+    CARRIER = enum.auto()  # its parameters begin with room for expansions', which its spare warps run
 
 
 class Place(NamedTuple):
@@ -72,6 +73,8 @@ class Launch:
 
     device: int
     prefetch: Prefetch | None
+    rows: int  # a carrier's, as a measure of its length
+    carried: int  # the expansions that it has taken over
     pointers: list[tuple[int, int, int]]  # the word, region and offset of each that is not to a weight
 
     def take_over(self, expansion: Self) -> None:
@@ -295,21 +298,25 @@ class Recorder(TorchDispatchMode):
         return LaunchRecording(steps, rebuild, regions, min(self.devices, default=None))
 
     def _prefetch_expansions(self, scratch: list[_Region]) -> set[int]:
-        """Hands each expansion to the last carrier before it, if that is free. Returns the steps saved."""
+        """Hands each expansion to the last carrier before it, if that has room. Returns the steps saved.
+
+        A carrier of few rows, such as a prompt's, hides nothing. So a long one before it goes first.
+        """
         regions, saved = {region.index: region for region in scratch}, set()
         carrier: tuple[int, Launch] | None = None
         for number, step in enumerate(self.steps):
             if not isinstance(step, Launch):
                 continue
             if step.prefetch is Prefetch.CARRIER:
-                carrier = number, step
+                if carrier is None or 4 * step.rows > carrier[1].rows:
+                    carrier = number, step
             elif step.prefetch is Prefetch.EXPANSION and carrier is not None and len(step.pointers) == 1:
                 result = regions.get(step.pointers[0][1])
                 if result is not None and result.steps[1] == number:
                     result.steps[0] = min(carrier[0], result.steps[0])  # it is in use from then on
                     carrier[1].take_over(step)
                     saved.add(number)
-                    carrier = None
+                    carrier = None if carrier[1].carried == _CARRIED else carrier
         return saved
 
 

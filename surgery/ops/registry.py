@@ -57,18 +57,20 @@ class Op:
 
     def on(self, x: Tensor) -> Callable[..., None]:
         """The function to call for arguments that are on `x`'s device."""
-        return self.launch if launches_directly(x) else self.dispatch
+        if not launches_directly(x):
+            return self.dispatch
+        return self.launch if recording.current.recorder is None else self._launch_unobserved
 
     def dispatch(self, *arguments: Any) -> None:
         with torch.no_grad():
             self._op(*self._signature.flatten(*arguments))
 
+    def _launch_unobserved(self, *arguments: Any) -> None:
+        """Launch code reads no values, and a recording's mode would see its every look at a shape."""
+        with torch_private.outside_function_modes():
+            self.launch(*arguments)
+
     def launch(self, *arguments: Any) -> None:
-        if recording.current.recorder is not None:
-            # Launch code reads no values, and a mode would see its every look at a shape or an address.
-            with torch_private.outside_function_modes():
-                self._check_and_launch(arguments)
-            return
         key, addresses, misaligned = self._signature.describe(*arguments)
         if misaligned:
             key += tuple(address & 15 for address in addresses)

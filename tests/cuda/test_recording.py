@@ -15,7 +15,7 @@ from surgery.errors import KernelError
 from tests.cuda.stand_in import DEVICE
 
 Sum = structure("Sum", count=INTEGER, a=POINTER, b=POINTER, out=POINTER, gain=FLOAT)
-TwoSums = structure("TwoSums", prefetch=Sum, **Sum.members)
+ThreeSums = structure("ThreeSums", prefetch=Sum, second_prefetch=Sum, **Sum.members)
 EXPANSION, CARRIER = recording.Prefetch.EXPANSION, recording.Prefetch.CARRIER
 
 
@@ -31,17 +31,18 @@ def add(stand_in):
 
     def carrier(address):
         """What it has taken over goes first, so as to overwrite whatever it must not."""
-        p = TwoSums.from_address(address)
+        p = ThreeSums.from_address(address)
         run(p.prefetch)
+        run(p.second_prefetch)
         run(p)
 
     stand_in.kernels = {"add": lambda address: run(Sum.from_address(address)), "carrier": carrier}
     kernels = {part: Kernel("", "add", Sum, threads=1, prefetch=part) for part in (None, EXPANSION)}
-    kernels[CARRIER] = Kernel("", "carrier", TwoSums, threads=1, prefetch=CARRIER)
+    kernels[CARRIER] = Kernel("", "carrier", ThreeSums, threads=1, prefetch=CARRIER)
 
-    def add(a, b, part=None):
+    def add(a, b, part=None, rows=100):
         out, function = a.new_empty(a.shape), kernels[part].on(DEVICE)
-        function((1, 1, 1), count=len(a), a=a.data_ptr(), b=b.data_ptr(), out=out.data_ptr(), gain=2.0)
+        function((1, 1, 1), rows, count=len(a), a=a.data_ptr(), b=b.data_ptr(), out=out.data_ptr(), gain=2.0)
         return out
 
     torch.manual_seed(0)
@@ -98,19 +99,22 @@ def layers(add, x, weight):
     return x
 
 
-def two_expansions(add, x, weight):
-    return add(add(x, x, CARRIER), add(add(weight, weight, EXPANSION), add(weight, weight, EXPANSION)))
+def three_expansions(add, x, weight):
+    x = add(x, x, CARRIER)
+    for start in range(3):  # each gives other values
+        x = add(x[:100], add(weight[start:], weight, EXPANSION))
+    return x
 
 
 @pytest.mark.parametrize(
     ("function", "saved"),
     [
         (layers, 3),
-        (two_expansions, 1),
+        (three_expansions, 2),
         (lambda add, x, weight: add(add(add(x, x, CARRIER), weight, EXPANSION), x), 0),
         (lambda add, x, weight: add(x, x, CARRIER) + add(weight, weight, EXPANSION), 0),
     ],
-    ids=["a chain", "room for one", "reads more than weights", "PyTorch reads the result"],
+    ids=["a chain", "room for two", "reads more than weights", "PyTorch reads the result"],
 )
 def test_a_carrier_takes_over_a_later_expansion(stand_in, add, function, saved):
     x, other, weight = (torch.randn(128) for _ in range(3))
@@ -120,6 +124,21 @@ def test_a_carrier_takes_over_a_later_expansion(stand_in, add, function, saved):
     found = replay(recorded, other)
     assert len(stand_in.launches) - direct == direct - saved
     assert torch.equal(found, function(add, other, weight))
+
+
+@pytest.mark.parametrize(
+    ("rows", "carried"), [((100, 26, 100, 100), [1, 1, 1, 0]), ((100, 25, 25, 100), [2, 0, 1, 0])]
+)
+def test_a_long_carrier_spares_a_short_one(stand_in, add, rows, carried):
+    def function(x):
+        for start, count in enumerate(rows):
+            x = add(x, add(weight[start:], weight, EXPANSION), CARRIER, count)
+        return x
+
+    x, weight = torch.randn(100), torch.randn(128)
+    _, recorded = recording.record(lambda: function(x), [x], [lambda: weight])
+    assert torch.equal(replay(recorded, -x, poisoned=True), function(-x))
+    assert [step.carried for step in recorded._steps if getattr(step, "prefetch", None) is CARRIER] == carried
 
 
 UNREPEATABLE = {

@@ -151,20 +151,20 @@ def reference(x, weight, dtype, epilogue=PLAIN, to=DENSE, low_rank=None):
     return out.operand
 
 
-def recorded_pair(rows, channels, depth, device="cuda"):
-    """Two unrelated products, a function that replays their recording, and how many launches that has."""
-    x, first = move(make_case(("e4m3", "nvfp4"), (1, rows, 256), 1024, torch.bfloat16), device)
-    y, second = move(make_case(("e4m3", "nvfp4"), (1, 40, depth), channels, torch.bfloat16), device)
-    inputs = [x.codes, y.codes]
-    held = [part for part in (*first, *second, x.scale, y.scale) if isinstance(part, torch.Tensor)]
+def recorded_products(rows, channels, depth, device="cuda"):
+    """Three unrelated products, a function that replays their recording, and how many launches that has."""
+    sizes = [((1, rows, 256), 1024), ((1, 40, depth), channels), ((1, 40, 336), 256)]
+    cases = [move(make_case(("e4m3", "nvfp4"), *size, torch.bfloat16), device) for size in sizes]
+    inputs = [x.codes for x, _ in cases]
+    held = [part for x, weight in cases for part in (*weight, x.scale) if isinstance(part, torch.Tensor)]
     weights = [lambda part=part: part for part in held]
 
-    def both():
-        return [linear(*case, torch.bfloat16, "fixed").dense for case in ((x, first), (y, second))]
+    def products():
+        return [linear(*case, torch.bfloat16, "fixed").dense for case in cases]
 
     def replay(poisoned=False, _owner_of_the_weights=held):
         return recorded(inputs, [part.data_ptr() for part in inputs], poisoned)
 
-    both()
-    expected, recorded = recording.record(both, inputs, weights)
+    products()
+    expected, recorded = recording.record(products, inputs, weights)
     return expected, replay, sum(isinstance(step, recording.Launch) for step in recorded._steps)

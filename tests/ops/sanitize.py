@@ -37,7 +37,7 @@ from tests.ops.gemm_cases import (
     make_uncalibrated_case,
     make_weight,
     move,
-    recorded_pair,
+    recorded_products,
 )
 from tests.ops.sparse_cases import clustered, sparse_problem
 from tests.ops.test_attention import problem_of
@@ -166,7 +166,7 @@ def products(device):
     for backend, (tokens, columns) in itertools.product(("fixed", "triton"), [(77, 256), (1100, 4096)]):
         case = make_uncalibrated_case(("e4m3", "fp8"), (1, tokens, 128), columns, BF16)
         linear(*move(case, device), BF16, backend)
-    _, replay, _ = recorded_pair(300, 384, 336, device)
+    _, replay, _ = recorded_products(300, 384, 336, device)
     replay()
 
 

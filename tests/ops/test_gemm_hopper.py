@@ -18,7 +18,7 @@ from tests.ops.gemm_cases import (
     make_uncalibrated_case,
     move,
     poisoned,
-    recorded_pair,
+    recorded_products,
 )
 from tests.support.gpu import needs_hopper
 
@@ -124,11 +124,11 @@ def test_token_and_row_scales_over_several_tiles(monkeypatch, tokens):
 
 
 @gpu
-@pytest.mark.parametrize("rows", [1, 8200])  # a few blocks with no time to spare; several tiles a block
+@pytest.mark.parametrize("rows", [1, 8200])  # a few blocks with no time to spare; one that carries both
 @pytest.mark.parametrize(("channels", "depth"), [(128, 16), (384, 336), (3072, 4112)])
-def test_a_recorded_product_expands_the_next_weight(rows, channels, depth):
-    expected, replay, steps = recorded_pair(rows, channels, depth)
-    assert steps == 3
+def test_a_recorded_product_expands_later_weights(rows, channels, depth):
+    expected, replay, steps = recorded_products(rows, channels, depth)
+    assert steps == 4
     for with_nans in (False, True, False):
         poison()
         torch.testing.assert_close(replay(poisoned=with_nans), expected, rtol=0, atol=0)

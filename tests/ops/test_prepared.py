@@ -5,13 +5,14 @@ import ctypes
 import pytest
 import torch
 
-from surgery.cuda import driver
+from surgery.cuda import driver, recording
 from surgery.cuda.launch import Function
 from surgery.cuda.nvrtc import Kernel
 from surgery.errors import KernelError
 from surgery.ops import activation, attention, expand, gated, gemm, key_places, norm, qk
 from surgery.ops.attention.problem import Problem
 from surgery.ops.records import PLAIN
+from surgery.torch_private import tree_leaves
 from tests.cuda.stand_in import DEVICE, stand_in
 from tests.ops import interpreter
 from tests.ops.compare import modulation, normal, store_for
@@ -49,7 +50,7 @@ def launch(stand_in, monkeypatch):
         return started[-1], not checks
 
     interpreter.bind_on_the_cpu(monkeypatch, 90, 132)
-    loaded = {}
+    loaded, launch.started = {}, started
     monkeypatch.setattr(Function, "__init__", noting)
     monkeypatch.setattr(Kernel, "on", on)
     monkeypatch.setattr(attention, "backend", lambda *_: "hopper")
@@ -98,6 +99,18 @@ def test_every_address_follows_the_new_tensors(launch, module):
     before, _ = launch(module, *first)
     found, kept = launch(module, *second)
     assert kept and found != before and found == launch(module, *second, anew=True)[0]
+
+
+@pytest.mark.parametrize("module", OPS, ids=lambda module: module.__name__)
+def test_a_recording_takes_a_kept_launch_and_leaves_it_as_it_was(launch, module):
+    first, second, third = (move(cases()[module], "cpu") for _ in range(3))
+    given, others = ([x for x in tree_leaves(case) if torch.is_tensor(x)] for case in (second, third))
+    launch(module, *first)
+    (_, kept), recorded = recording.record(lambda: launch(module, *second), given, [])
+    expected = launch(module, *third, anew=True)[0]
+    assert launch(module, *first) == (launch(module, *first, anew=True)[0], True)
+    recorded(others, [x.untyped_storage().data_ptr() for x in others])
+    assert kept and launch.started[-1] == expected
 
 
 def test_a_gemm_keeps_its_weights_expansion_with_it(launch, stand_in):

@@ -8,7 +8,7 @@ from surgery.ops.attention import sparse_builds
 from surgery.ops.expand import Expansion
 from tests.cuda.stand_in import stand_in
 from tests.ops import interpreter, sanitize, test_pixels
-from tests.ops.gemm_cases import recorded_pair
+from tests.ops.gemm_cases import recorded_products
 
 pytest.importorskip("triton")
 __all__ = ["stand_in"]
@@ -64,11 +64,13 @@ def test_it_launches_every_kernel_with_every_switch(stand_in, monkeypatch):
     assert triton_launches == attention | {(name, None) for name in others}
 
 
-def test_in_its_replay_a_product_is_handed_the_next_weights_expansion(stand_in):
-    _, replay, _ = recorded_pair(300, 384, 336, "cpu")
+def test_in_its_replay_a_long_product_is_handed_two_later_weights_expansions(stand_in):
+    _, replay, _ = recorded_products(300, 384, 336, "cpu")
     expansions = []
-    stand_in.kernels["gemm_fp8"] = lambda address: expansions.append(Expansion.from_address(address).rows)
+    stand_in.kernels["gemm_fp8"] = lambda at: expansions.append(
+        [e.rows for e in (Expansion * 2).from_address(at)]
+    )
     stand_in.launches.clear()
     replay()
-    assert [launch.name for launch in stand_in.launches] == ["expand", "gemm_fp8", "gemm_fp8"]
-    assert expansions == [384, 0]
+    assert [launch.name for launch in stand_in.launches] == ["expand", *["gemm_fp8"] * 3]
+    assert expansions == [[384, 256], [0, 0], [0, 0]]

@@ -62,6 +62,7 @@ class Tiling(NamedTuple):
         function, row_tiles = kernel.on(x.get_device()), -(-height // self.tokens)
         return function(
             (min(row_tiles * channels // CHANNELS, function.resident_blocks, call.most_blocks), 1, 1),
+            height,
             x=encode(
                 x.data_ptr(),
                 (1, height, depth),
@@ -109,6 +110,7 @@ def _kernel(
     parameters = structure(
         "Params",
         prefetch=Expansion,
+        second_prefetch=Expansion,
         **dict.fromkeys(("x", "w", "low", "up") if low_rank else ("x", "w"), TensorMap),
         **dict.fromkeys(("x_scale", "w_scale", "bias"), POINTER),
         residual=Rows,
