@@ -28,7 +28,8 @@ block_scaled_mm = torch._scaled_mm_v2
 spin = torch.cuda._sleep
 
 # The entries of a module's `__dict__` that hold its children and tensors, and those that hold its hooks.
-MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
+CHILDREN, PARAMETERS = "_modules", "_parameters"
+MEMBER_TABLES = (CHILDREN, PARAMETERS, "_buffers")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
 

@@ -252,12 +252,17 @@ class Recorder(TorchDispatchMode):
         return self.regions.get(tensor.untyped_storage().data_ptr())
 
     def _call_again(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Step:
-        positional, named = self._maker(args), {name: self._maker(value) for name, value in kwargs.items()}
-        return lambda replay: function(*positional(replay), **{name: named[name](replay) for name in named})
+        positional = [self._maker(value) for value in args]
+        if not kwargs:
+            return lambda replay: function(*[make(replay) for make in positional])
+        named = [(name, self._maker(value)) for name, value in kwargs.items()]
+        return lambda replay: function(
+            *[make(replay) for make in positional], **{name: make(replay) for name, make in named}
+        )
 
     def _maker(self, value: Any) -> Step:
         """A function that rebuilds `value` around a replay's tensors."""
-        if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+        if not (isinstance(value, Tensor) or any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))):
             return lambda replay: value
         if isinstance(value, tuple | list):
             parts, build = [self._maker(item) for item in value], getattr(type(value), "_make", type(value))
@@ -357,9 +362,12 @@ def _allocate_scratch(offsets: list[tuple[int, int]], size: int, device: Any, re
     scratch = torch.empty(size, dtype=torch.uint8, device=device)
     if replay.poisoned:
         scratch.fill_(0xFF)
-    start = scratch.data_ptr()
-    for region, offset in offsets:
-        replay.hold(region, scratch, start + offset)
+    start, (largest, _) = scratch.data_ptr(), offsets[0]  # which lies at the start
+    replay.tensors[largest] = scratch
+    if replay.bases[largest] != start:
+        replay.moved = True
+        for region, offset in offsets:
+            replay.bases[region] = start + offset
 
 
 def _allocate(shape: Any, strides: Any, dtype: Any, device: Any, region: int, replay: Replay) -> None:

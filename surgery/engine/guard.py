@@ -19,6 +19,12 @@ from surgery import torch_private
 
 # Of the attributes that every module has, these have no bearing on a call, or are watched in another way.
 _UNWATCHED = frozenset(vars(nn.Module())) - {"training"}
+# These are never called, so only their members count.
+_CONTAINERS = {
+    **dict.fromkeys((nn.ModuleList, nn.ModuleDict), torch_private.CHILDREN),
+    **dict.fromkeys((nn.ParameterList, nn.ParameterDict), torch_private.PARAMETERS),
+}
+Settings = Callable[[nn.Module], tuple[str, ...] | None]
 
 
 @torch.compiler.assume_constant_result
@@ -103,17 +109,23 @@ class Guard:
 
     It looks into lists, sets and dicts, and one level into an object with a public name, such as an attention
     processor. It keeps no weight alive, and not `root` either, which may own it as the attribute `owner`.
+    `settings_of` may know the only attributes of a foreign module that bear on a call.
     """
 
-    def __init__(self, root: nn.Module, owner: str = "") -> None:
+    def __init__(self, root: nn.Module, owner: str = "", settings_of: Settings = lambda module: None) -> None:
         self._settings, self._tensors, self._sources = _Entries(), _Entries(), _Entries()
         self._present = _Entries()  # parameters that binding has counted on
         self._sized: list[Any] = []
-        self._objects: list[Any] = [module for module in root.modules() if module is not root]
+        self._objects: list[Any] = []
         self._root = {name: value for name, value in vars(root).items() if name != owner}
         self._root_size = len(vars(root))
-        for module in (root, *self._objects):
-            self._watch_module(module, self._root if module is root else vars(module))
+        self._watch_module(root, self._root, None)
+        for module in itertools.islice(root.modules(), 1, None):
+            if members := _CONTAINERS.get(type(module)):
+                self._watch(vars(module), members)
+            else:
+                self._objects.append(module)
+                self._watch_module(module, vars(module), settings_of(module))
         self._kinds = [type(root), *map(type, self._objects)]
         bases = {base for kind in set(self._kinds) for base in kind.__mro__}
         self._methods = [(base, "forward" if issubclass(base, nn.Module) else "__call__") for base in bases]
@@ -124,7 +136,9 @@ class Guard:
         self._numbers = [type(value) is float for value in self._values]
         self.watch_tensors()
 
-    def _watch_module(self, module: nn.Module, state: dict[str, Any]) -> None:
+    def _watch_module(
+        self, module: nn.Module, state: dict[str, Any], settings: tuple[str, ...] | None
+    ) -> None:
         self._sized += state, *(state[name] for name in torch_private.HOOK_TABLES)
         is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
         names = {name for name in torch_private.MEMBER_TABLES if state[name] or is_container}
@@ -133,7 +147,7 @@ class Guard:
             for name in module.sources():
                 self._sources.add(torch_private.parameters(module), name)
         else:
-            names |= state.keys() - _UNWATCHED
+            names |= state.keys() - _UNWATCHED if settings is None else state.keys() & {*settings, "forward"}
             for name, tensor in torch_private.parameters(module).items():
                 if tensor is not None:
                     self._present.add(torch_private.parameters(module), name)

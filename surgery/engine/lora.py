@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surgery.cuda.recording import call_on_replay
 from surgery.engine.linear import Linear, Packed, finish
 from surgery.ops.records import DENSE, PLAIN, Epilogue, LowRank, Operand, Store
 
@@ -81,12 +82,17 @@ def _as_one_term(x: Tensor, parts: list[list[Term]]) -> LowRank | None:
     if all([not isinstance(term.scaling, Tensor) for term in found]) and all(
         [t.scaling == first for t in found]
     ):
-        low = F.linear(x, _joined([term.down for term in found], 0))
-        low = low if first == 1 else low.mul_(first)
+        low = call_on_replay(_projected, x, first, *[term.down for term in found])
     else:
         low = F.linear(x, _joined([term.down * term.scaling for term in found], 0))
     up = _joined([_joined([term.up for term in part], 1) for part in parts], 0)
     return LowRank(low.contiguous(), up.contiguous())
+
+
+def _projected(x: Tensor, scaling: float, *downs: Tensor) -> Tensor:
+    """One step of a replay. Operator by operator, the views around the product would cost as much again."""
+    low = F.linear(x, _joined(list(downs), 0))
+    return low if scaling == 1 else low.mul_(scaling)
 
 
 def _joined(tensors: list[Tensor], dim: int) -> Tensor:

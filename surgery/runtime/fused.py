@@ -16,7 +16,7 @@ from surgery.engine.precision import Precision
 from surgery.engine.run import Run, Unfused
 from surgery.engine.sparsity import this_thread
 from surgery.families import Block
-from surgery.runtime import attention_override, diffusers_private, offload
+from surgery.runtime import attention_override, diffusers_private, lora, offload
 from surgery.runtime.adopt import BINDING, stock_forward
 from surgery.runtime.binding import BoundModule, bind, require_slices
 from surgery.runtime.hooks import is_bare
@@ -32,7 +32,7 @@ class _Kept:
     """All that holds for as long as the guard sees the module unchanged."""
 
     def __init__(self, module: Any, layout: Layout) -> None:
-        self.guard = Guard(module, BINDING)
+        self.guard = Guard(module, BINDING, lora.settings_of)
         self.bound: dict[tuple, BoundModule] = {}
         self.replayer = replay.Replayer(self.guard)
         processors = [getattr(find(module, path), "processor", None) for path in layout.attentions.values()]

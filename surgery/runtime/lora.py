@@ -10,6 +10,12 @@ from surgery.engine.lora import Term
 from surgery.runtime.hooks import is_watched
 from surgery.torch_private import children, parameters
 
+# All that a plain wrapper's `forward` reads of itself, and so all that `unwrap` does.
+_WRAPPER_SETTINGS = (
+    *("_disable_adapters", "_active_adapter", "merged_adapters"),
+    *("scaling", "lora_variant", "cast_input_dtype_enabled"),
+)
+
 
 class Adapter(NamedTuple):
     """An active adapter of one wrapper. Its tensors and its scaling are read for each call."""
@@ -34,12 +40,22 @@ class Unwrapped(NamedTuple):
     bypassed: list[nn.Module]  # the modules that the wrapper's `forward` would have called, and itself
 
 
+def _is_wrapper(module: Any) -> bool:
+    return type(module).__name__ == "Linear" and type(module).__module__ == "peft.tuners.lora.layer"
+
+
+def settings_of(module: Any) -> tuple[str, ...] | None:
+    """For a guard, which has a few hundred wrappers to look at in each step. None: all its attributes."""
+    if type(module) in (nn.Linear, nn.Identity):  # as the parts of a wrapper are
+        return ()
+    is_plain = _is_wrapper(module) and not module.lora_variant
+    return _WRAPPER_SETTINGS if is_plain and vars(module).keys() >= set(_WRAPPER_SETTINGS) else None
+
+
 def unwrap(module: Any) -> Unwrapped:
     """Any module but a plain LoRA wrapper is its own base."""
-    itself, kind = Unwrapped(module, [], []), type(module)
-    if kind.__name__ != "Linear" or kind.__module__ != "peft.tuners.lora.layer":
-        return itself
-    if module.merged or is_watched(module):
+    itself = Unwrapped(module, [], [])
+    if not _is_wrapper(module) or module.merged or is_watched(module):
         return itself
     adapters, bypassed = [], [module]
     downs, ups, dropouts = (children(children(module)[name]) for name in ("lora_A", "lora_B", "lora_dropout"))

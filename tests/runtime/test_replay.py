@@ -106,6 +106,44 @@ def test_follows_every_change_to_the_model(folder, device, monkeypatch):
     assert subject.recorded() == [False] + [True] * (len(subject.blocks) - 1)
 
 
+def swapped_for_a_copy(container, name):
+    container[name] = copy.deepcopy(container[name])
+    container[name].weight.data.neg_()
+
+
+LORA_CHANGES = {
+    "scaling": lambda layer: layer.scaling.update(a=3.0),
+    "another table of scalings": lambda layer: setattr(layer, "scaling", {"a": 3.0}),
+    "disabled": lambda layer: layer.enable_adapters(False),
+    "none active": lambda layer: layer.set_adapter([]),
+    "none active, in place": lambda layer: layer.active_adapter.clear(),
+    "deleted": lambda layer: layer.lora_A.pop("a"),
+    "a factor replaced": lambda layer: swapped_for_a_copy(layer.lora_B, "a"),
+    "a factor hooked": lambda layer: layer.lora_A["a"].register_forward_hook(lambda m, args, y: -y),
+    "a factor patched": lambda layer: setattr(layer.lora_dropout["a"], "forward", torch.neg),
+    "a bias": lambda layer: setattr(layer.lora_B["a"], "bias", torch.nn.Parameter(layer.base_layer.bias + 1)),
+    "dropout replaced": lambda layer: layer.lora_dropout.update({"a": torch.nn.Dropout(1.0)}),
+}
+
+
+@pytest.mark.parametrize("change", LORA_CHANGES)
+def test_follows_a_change_to_one_wrapper(export, change):
+    subject, stock = (
+        Subject(export(FLUX), "cpu", dtype=torch.float32, activations="bf16"),
+        stock_twin(export(FLUX)),
+    )
+    lora = lora_for(stock, 0.3, rank=8)
+    for model in (subject.model, stock):
+        pipeline(model).load_lora_weights(dict(lora), adapter_name="a")
+    subject.check(4)
+    before = run(subject.model, subject.inputs)
+    assert all(subject.recorded())
+    for model in (subject.model, stock):
+        LORA_CHANGES[change](model.transformer_blocks[0].ff.net[2])
+    expected = run(stock, subject.inputs)
+    assert error(run(subject.model, subject.inputs), expected) < 0.2 * error(before, expected)
+
+
 def test_a_global_hook_still_sees_every_call(folder):
     subject, calls = Subject(folder, "cpu"), []
     subject.check()
