@@ -1,5 +1,6 @@
 """An attention module, bound: its kind, its QK-norms, and who computes what our kernels do not."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -7,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surgery.cuda.recording import call_on_replay
 from surgery.engine.rope import AnyRope, rotation_of
 from surgery.engine.sites import Entry
 from surgery.engine.sparsity import Interleaving, Sparse, sparse_kind
 from surgery.errors import OptionError
 from surgery.ops import attention as kernels
 from surgery.ops import selftest
+from surgery.ops.activation import activation
 from surgery.ops.attention.problem import Problem, Sparsity
 from surgery.ops.attention.selftest import shared_heads, sparse_kernels
 from surgery.ops.qk import QKNorm
@@ -35,7 +38,7 @@ class BoundAttention(NamedTuple):
     min_tokens: int
     head_dim: int
     own_16bit: bool  # our kernel may run 16-bit attention
-    stock: Callable[..., Tensor]  # the host's: (q, k, v, head_dim, mask, exchange)
+    stock: Callable[..., Tensor]  # the host's: (q, k, v, head_dim, mask, exchange, backend=the module's)
     norms: dict[
         str, tuple[Entry, float, int]
     ]  # each QK-norm's weight, eps and weight offset, by its module's name
@@ -81,6 +84,9 @@ class BoundAttention(NamedTuple):
         if kept is not None and attn.kind == "bf16" and not self.own_16bit:
             return attn._replace(mask=_for_all(kept, keys)[:, None, None])
         return attn if kept is None else attn._replace(kept=kept)
+
+    def on_default_backend(self) -> "BoundAttention":
+        return self._replace(stock=functools.partial(self.stock, backend=None))
 
     def is_split(self) -> bool:
         return self.exchange is not None and self.exchange.ranks > 1
@@ -153,8 +159,18 @@ def attend_across_ranks(attn: BoundAttention, problem: Problem) -> Tensor:
     return exchange.split_tokens(y if order is None else order.redo(y))
 
 
+def as_e4m3(q: Tensor, k: Tensor, scales: Tensor) -> list[Tensor]:
+    """For FP8 attention on Q and K whose norms have not quantized them."""
+    stores = [Store("e4m3", scales[role : role + 1], dense=False) for role in (QUERY, KEY)]
+    return [activation(x, to).data[..., : x.shape[2]] for x, to in zip((q, k), stores, strict=True)]
+
+
 def kept_keys_first(kept: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """K, V and key lengths that stand for a boolean mask `[B, keys]`, which the host never reads."""
-    order = torch.argsort(kept.logical_not().to(torch.uint8), dim=1, stable=True)
+    order = call_on_replay(_kept_first, kept)  # a recording takes no operator with two results
     samples = torch.arange(len(order), device=order.device)[:, None]
     return k[samples, order], v[samples, order], kept.sum(1, dtype=torch.int32)
+
+
+def _kept_first(kept: Tensor) -> Tensor:
+    return torch.argsort(kept.logical_not().to(torch.uint8), dim=1, stable=True)

@@ -20,7 +20,7 @@ from surgery import torch_private
 # Of the attributes that every module has, these have no bearing on a call, or are watched in another way.
 _UNWATCHED = frozenset(vars(nn.Module())) - {"training"}
 # These are never called, so only their members count.
-_CONTAINERS = {
+_CONTAINERS: dict[type, str] = {
     **dict.fromkeys((nn.ModuleList, nn.ModuleDict), torch_private.CHILDREN),
     **dict.fromkeys((nn.ParameterList, nn.ParameterDict), torch_private.PARAMETERS),
 }

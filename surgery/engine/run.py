@@ -8,7 +8,15 @@ from torch import Tensor
 
 from surgery import formats
 from surgery.cuda.recording import call_on_replay
-from surgery.engine.attention import KEY, QUERY, BoundAttention, attend, attend_across_ranks
+from surgery.engine.attention import (
+    KEY,
+    QUERY,
+    BoundAttention,
+    as_e4m3,
+    attend,
+    attend_across_ranks,
+    kept_keys_first,
+)
 from surgery.engine.linear import Linear, finish
 from surgery.engine.rope import AnyRope
 from surgery.engine.sites import BoundSite
@@ -148,6 +156,17 @@ class Run:
         if attn.exchange is not None and attn.is_split():
             return self._finish(attend_across_ranks(attn, problem), PLAIN, store)
         return attend(problem, store)
+
+    def attention_of(
+        self, attn: BoundAttention, q: Tensor, k: Tensor, v: Tensor, *, to: BoundSite | None = None
+    ) -> Operand:
+        """For Q and K that are cut or joined after their norms, and so are neither quantized nor moved."""
+        lengths, scales = None, attn.static_scales()
+        if attn.kept is not None:
+            k, v, lengths = kept_keys_first(attn.kept.expand(k.shape[:2]), k, v)
+        if scales is not None:
+            q, k = as_e4m3(q, k, scales)
+        return self.attention(attn, q, Keys(k, [v], lengths), to=to)
 
     def _modulate(self, emb: Tensor, linear: Linear, table: Tensor | None, silu: bool) -> Tensor:
         return linear.modulate(emb, table, silu)

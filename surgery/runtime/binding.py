@@ -231,7 +231,7 @@ def bind_attention(
         min_tokens=precision.attention_min_tokens if device.type == "cuda" and kind != "bf16" else 0,
         head_dim=head_dim,
         own_16bit=not stock and not why_no_kernel("bf16", device, dtype, head_dim, False),
-        stock=functools.partial(_dispatch, diffusers_private.chosen_backend(module.processor)),
+        stock=functools.partial(_dispatch, backend=diffusers_private.chosen_backend(module.processor)),
         norms=norms,
         scales=_entry(module, "qkv_scale_bits") if kind == "fp8" else None,
         exchange=None if parallel is None else Ulysses(parallel),
@@ -240,7 +240,7 @@ def bind_attention(
 
 
 def _dispatch(
-    backend: Any, q: Tensor, k: Tensor, v: Tensor, head_dim: int, mask: Any, exchange: Any
+    q: Tensor, k: Tensor, v: Tensor, head_dim: int, mask: Any, exchange: Any, *, backend: Any
 ) -> Tensor:
     """diffusers' 16-bit attention, on whichever back end is in force."""
     q, k, v = (x.view(*x.shape[:2], -1, head_dim) for x in (q, k, v))

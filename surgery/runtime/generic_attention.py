@@ -13,13 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from surgery import torch_private
-from surgery.engine.attention import kept_keys_first, why_no_kernel
+from surgery.engine.attention import as_e4m3, kept_keys_first, why_no_kernel
 from surgery.engine.precision import Precision
 from surgery.engine.sparsity import Interleaving, Sparse, sparse_kind
-from surgery.ops.activation import activation
 from surgery.ops.attention import attention, backend
 from surgery.ops.attention.problem import Problem, Sparsity
-from surgery.ops.records import DENSE, Store
+from surgery.ops.records import DENSE
 from surgery.runtime import attention_override, diffusers_private
 from surgery.runtime.adopt import stock_forward
 from surgery.runtime.ulysses import Ulysses
@@ -181,14 +180,10 @@ class _Intercepting(TorchFunctionMode):
             k, v, lengths = kept_keys_first(kept, k, v)
         if kind == "fp8":
             scales = self.tensors["qkv_scale_bits"]
-            q, k = _as_e4m3(q, scales[:1]), _as_e4m3(k, scales[1:2])
+            q, k = as_e4m3(q, k, scales)
         y = attention(Problem(q, k, v, head_dim, kind, None, scales, lengths, sparsity), DENSE).values
         y = y if interleaving is None else interleaving.redo(y)
         return y.unflatten(2, (heads, head_dim)).transpose(1, 2)
-
-
-def _as_e4m3(x: Tensor, scale: Tensor) -> Tensor:
-    return activation(x, Store("e4m3", scale, dense=False)).data[..., : x.shape[2]]
 
 
 def _in_full(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:

@@ -51,6 +51,7 @@ MERGED = {
     "z_image_omni": {"attention.to_qkv"},
     "qwen_image": {"attn.to_qkv", "attn.to_added_qkv"},
     "qwen_image_edit": {"attn.to_qkv", "attn.to_added_qkv"},
+    "qwen_image21": {"attn.to_qkv", "img_mlp.gate_and_proj"},
     "krea2": {"attn.to_qkv_gate", "ff.gate_up"},
     "minimax_h3": {"attn.to_qkv", "ff.net.0.gate_up"},
     "wan_vace": WAN,

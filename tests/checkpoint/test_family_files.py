@@ -51,6 +51,7 @@ SAMPLES = {
         "x_embedder.bias",
     ),
     "qwen_image": ("transformer_blocks.1.img_mod.1.weight",),
+    "qwen_image21": ("transformer_blocks.1.img_mlp.gate_up.weight",),
     "krea2": ("blocks.1.mod.lin", "txtfusion.refiner_blocks.0.attn.wk.weight", "last.modulation.lin"),
     "minimax_h3": ("blocks.1.mlp.fc1.weight", "token_refiner.blocks.0.attn.qkv_proj.weight"),
     "wan_vace": ("vace_blocks.0.before_proj.weight", "vace_blocks.1.self_attn.q.weight"),

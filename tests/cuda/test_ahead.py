@@ -20,7 +20,7 @@ from tests.support import generic, tiny
 
 # Rows and columns of tokens, and the prompt's length: on both sides of each threshold.
 SIZES = [(1, 2, 1), (8, 8, 77), (24, 24, 512), (50, 50, 600), (91, 91, 512)]
-FAMILIES = ("flux2_dev", "z_image_wide", "qwen_image_edit", "krea2", "minimax_h3")
+FAMILIES = ("flux2_dev", "z_image_wide", "qwen_image_edit", "krea2", "minimax_h3", "qwen_image21")
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 STRUCTURE = {
     "ltx2": (["transformer_blocks"], (), "transformer_blocks.0.attn1"),
     "hunyuan_video15": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
-    "qwen_image21": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
+    "qwen_image21_generic": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
     "z_image_generic": (["noise_refiner", "context_refiner", "layers"], ("w2",), "layers.0.attention"),
     "flux2_generic": (["transformer_blocks", "single_transformer_blocks"], (), "transformer_blocks.0.attn"),
     "sd3": (["transformer_blocks"], (), "transformer_blocks.0.attn"),
@@ -116,9 +116,9 @@ def test_linears_that_calibration_does_not_reach_are_spared_and_named(tmp_path):
 
 
 def test_a_linear_that_only_sees_zeros_is_spared(tmp_path):
-    model = generic_model("qwen_image21")
+    model = generic_model("qwen_image21_generic")
     model.transformer_blocks[0].attn.to_v.weight.data.zero_()
-    report, export = quantize(ForwardPipeline(model), tmp_path, forward_call("qwen_image21"))
+    report, export = quantize(ForwardPipeline(model), tmp_path, forward_call("qwen_image21_generic"))
     spared = {"transformer_blocks.0.attn.to_v", "transformer_blocks.0.attn.to_out.0"}
     assert packed(export / "transformer") == linears_in(model, ["transformer_blocks"]) - spared
     assert sum("no range" in finding.cause for finding in report.findings) == 2

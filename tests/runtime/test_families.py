@@ -31,7 +31,7 @@ __all__ = ["pretended", "stand_in"]
 
 BF16 = torch.bfloat16
 # One of each block function with new arithmetic.
-MAIN = ("flux2_dev", "z_image_wide", "qwen_image_edit", "krea2", "minimax_h3")
+MAIN = ("flux2_dev", "z_image_wide", "qwen_image_edit", "krea2", "minimax_h3", "qwen_image21")
 every_model = pytest.mark.parametrize("name", FUSED)
 each_family = pytest.mark.parametrize("name", MAIN)
 
@@ -134,7 +134,7 @@ def test_a_padding_mask_stays_on_our_attention(export, device, name, monkeypatch
         assert torch.equal(outputs(model, call), found)
 
 
-@pytest.mark.parametrize("name", ["qwen_image", "krea2"])
+@pytest.mark.parametrize("name", ["qwen_image", "krea2", "qwen_image21"])
 def test_a_mask_may_have_holes(export, name):
     model, call = load(export(name), attention="int8"), inputs(name)
     key = next(key for key in call if "mask" in key)

@@ -65,7 +65,8 @@ def test_loras_on_the_gpu(export, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), list(zip(MAIN, ["sequential", "leaf", "block", "leaf", "sequential"], strict=True))
+    ("name", "kind"),
+    list(zip(MAIN, ["sequential", "leaf", "block", "leaf", "sequential", "leaf"], strict=True)),
 )
 def test_offloading(export, name, kind, tmp_path):
     model = load(export(name), attention="int8")
@@ -115,6 +116,8 @@ def test_a_cache_of_attention_on_flux2(export):
         ("z_image_wide", "layers.0.feed_forward.w3"),
         ("z_image_wide", "layers.0.ffn_norm2"),
         ("qwen_image", "transformer_blocks.0.img_mod.1"),
+        ("qwen_image21", "transformer_blocks.0.img_mlp.gate_layer"),
+        ("qwen_image21", "transformer_blocks.0.attn"),
         ("krea2", "transformer_blocks.0.attn.to_gate"),
         ("krea2", "transformer_blocks.0.attn.norm_k"),
         ("minimax_h3", "transformer_blocks.0.ff.net.0.proj"),

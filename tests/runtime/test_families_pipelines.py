@@ -6,6 +6,8 @@ The text encoders are stand-ins of the right width, from the same maker's smalle
 import re
 import shutil
 import string
+from types import SimpleNamespace
+from unittest import mock
 
 import diffusers
 import numpy as np
@@ -191,6 +193,34 @@ def test_a_list_of_numbers_is_a_setting_and_no_component(tmp_path):
     with edit_json(folder / "model_index.json") as index:
         index["vae"] = [1, 2]
     assert "`vae` should be [library, class]" in only(folder, "fault").cause
+
+
+def test_qwen_image21s_pipeline_equals_the_stock_one_through_its_prefix_cache(tmp_path):
+    twin, export = twin_and_export("qwen_image21", {}, tmp_path / "export")
+    vae = diffusers.AutoencoderKLQwenImage21(
+        base_dim=8,
+        decoder_base_dim=8,
+        z_dim=16,
+        num_res_blocks=1,
+        latents_mean=[0] * 16,
+        latents_std=[1] * 16,
+    )
+    tokenizer = SimpleNamespace(encode=lambda text: [0])  # the constructor asks it for two constants
+    processor = mock.Mock(spec=transformers.ProcessorMixin, tokenizer=tokenizer)
+    processor.apply_chat_template.return_value = [[0]]
+    ours, stock = (
+        diffusers.QwenImage21Pipeline(
+            diffusers.FlowMatchEulerDiscreteScheduler(), vae.eval(), None, processor, model
+        )
+        for model in (load(export, activations="bf16"), twin)
+    )
+
+    def draw(pipe):
+        call = SIZE | dict(prompt_embeds=EMBEDDINGS, prompt_embeds_mask=padding_mask(), output_type="pt")
+        found = pipe(**call, generator=torch.Generator().manual_seed(0))[0]
+        return found - found.mean((-2, -1), keepdim=True)
+
+    assert_like_stock_with_and_without_a_lora(ours, stock, draw, tmp_path)
 
 
 def test_minimaxs_modular_pipeline_equals_the_stock_one(tmp_path):

@@ -20,7 +20,7 @@ SQUARE = "PyTorch's attention: a mask that differs among queries or heads"
 CALLS = {
     "ltx2": {OURS, ADDITIVE},
     "hunyuan_video15": {SQUARE},
-    "qwen_image21": {SQUARE, WITH_LENGTHS},
+    "qwen_image21_generic": {SQUARE, WITH_LENGTHS},
     "z_image_generic": {WITH_LENGTHS},
     "pixart": {OURS, ADDITIVE},
     "wan_vace_generic": {OURS, "PyTorch's attention: PyTorch's is the reference"},  # one block is ignored
@@ -153,7 +153,7 @@ def test_what_our_kernels_do_not_compute_stays_with_pytorch(attend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["flux2_generic", "z_image_generic", "qwen_image21"])
+@pytest.mark.parametrize("name", ["flux2_generic", "z_image_generic", "qwen_image21_generic"])
 def test_heads_of_128_run_on_the_hopper_kernels(export, name):
     needs_hopper()
     model = load(export(name), **ON_GPU | dict(activations="bf16"), stock_attention=True)

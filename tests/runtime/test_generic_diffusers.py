@@ -31,7 +31,7 @@ def offload(model, kind, folder):
         model.enable_group_offload(torch.device("cpu"), offload_to_disk_path=str(folder), **groups)
 
 
-@pytest.mark.parametrize("name", ["ltx2", "qwen_image21", "flux2_generic"])
+@pytest.mark.parametrize("name", ["ltx2", "qwen_image21_generic", "flux2_generic"])
 def test_a_lora_is_loaded_scaled_and_removed(export, name):
     model, twin, call = load(export(name)), stock_twin(export(name)), inputs(name)
     before, lora = outputs(model, call), lora_for(twin, 0.2)
@@ -110,7 +110,7 @@ def test_a_whole_step_is_one_graph(export, compiler, name, attention):
 
 
 def test_repeated_blocks_with_a_key_mask_share_their_compiled_code(export, compiler):
-    name = "qwen_image21"
+    name = "qwen_image21_generic"
     model = load(export(name), activations="fp8", attention="int8")
     expected, counter = outputs(model, inputs(name)), CompileCounterWithBackend("aot_eager")
     model.compile_repeated_blocks(fullgraph=True, backend=counter)

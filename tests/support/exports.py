@@ -198,7 +198,7 @@ def make_bare(name, target):
     real_call = mock.patch.object(
         unified_export_hf, "generate_diffusion_dummy_forward_fn", lambda m: lambda: m(**calls[0])
     )
-    with real_call if name == "qwen_image21" else contextlib.nullcontext():
+    with real_call if name.startswith("qwen_image21") else contextlib.nullcontext():
         export_hf_checkpoint(model, export_dir=target, export_attention_quantizers=spec.fp8_attention)
 
     twin = generic.stock_twin(target)

@@ -19,6 +19,7 @@ from tests.support.generic import (
     grid,
     heads,
     padding_mask,
+    qwen_image21_inputs,
     wan_inputs,
     wan_vace_inputs,
     z_image_inputs,
@@ -153,6 +154,14 @@ MODELS = {
         QWEN_IMAGE | dict(num_layers=1, zero_cond_t=True),
         qwen_image_edit_inputs,
         ("img_in", "txt_in", "proj_out"),
+    ),
+    # A given picture stands inside the prompt, so the prefix has three segments.
+    "qwen_image21": TinyModel(
+        "QwenImage21Transformer2DModel",
+        130,
+        heads(2, 128) | dict(in_channels=16, out_channels=16, num_layers=2, context_in_dim=48, mlp_ratio=1),
+        qwen_image21_inputs,
+        ("img_in", "proj_out"),
     ),
     # Two heads share K and V. The text fusion is packed, outside the blocks.
     "krea2": TinyModel(

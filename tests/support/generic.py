@@ -205,10 +205,12 @@ MODELS = {
         ("time_embed", "image_embedder", "context_embedder.time_text_embed", "norm_out", "proj_out"),
     ),
     # No biases. One attention call for each segment: causal ones, and ones with a key padding mask.
-    "qwen_image21": TinyModel(
+    # Its recipe describes only one patch size.
+    "qwen_image21_generic": TinyModel(
         "QwenImage21Transformer2DModel",
         102,
-        heads(2, 128) | dict(in_channels=16, out_channels=16, num_layers=2, context_in_dim=48, mlp_ratio=1),
+        heads(2, 128)
+        | dict(patch_size=2, in_channels=4, out_channels=4, num_layers=2, context_in_dim=48, mlp_ratio=1),
         qwen_image21_inputs,
         ("img_in", "proj_out"),
     ),

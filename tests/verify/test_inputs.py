@@ -54,7 +54,7 @@ def test_what_no_file_can_hold_is_refused_by_name(step, value, named):
     [
         ("ltx2", torch.float16, {"timestep"}),
         ("ltx2", torch.float32, {"timestep"}),
-        ("qwen_image21", torch.bfloat16, {"timestep"}),
+        ("qwen_image21_generic", torch.bfloat16, {"timestep"}),
         ("hunyuan_video15", torch.float32, set()),  # it needs its timestep in the model's dtype
     ],
 )
