@@ -20,6 +20,7 @@ __all__ = [
 ]
 
 outside_function_modes = torch._C.DisableTorchFunction
+without_python_dispatch = torch._C._DisableTorchDispatch  # as `outside_dispatch_modes`, for plain tensors
 no_torch_function = torch._C._disabled_torch_function_impl
 own_attention = torch._C._nn.scaled_dot_product_attention
 # Unlike their public forms, these two write into a tensor that the caller allocated.

@@ -68,8 +68,8 @@ def heat(device: torch.device) -> None:
         synchronize(device)
 
 
-def take_turns(timers: Sequence[Timer], *, once: bool = False) -> list[Record]:
-    """Each timer's median step. Two go A B B A, so that a steady drift of the clock cancels.
+def take_turns(timers: Sequence[Timer], *, once: bool = False, length: float = TIMED_SECONDS) -> list[Record]:
+    """Each timer's median step over `length` seconds. Two go A B B A, which cancels a steady drift.
 
     With `once`, as on a CPU, each runs a single step.
     """
@@ -78,7 +78,7 @@ def take_turns(timers: Sequence[Timer], *, once: bool = False) -> list[Record]:
         return [_summary(own) for own in samples]
     seconds = min(map(_median, samples))
     count = math.ceil(TURN_SECONDS / seconds)
-    rounds = 2 * math.ceil(TIMED_SECONDS / (2 * count * seconds))
+    rounds = 2 * math.ceil(length / (2 * count * seconds))
 
     def run(numbers: range) -> None:
         for number in numbers:

@@ -6,13 +6,18 @@ Not a `ThreadPoolExecutor`, which has no priorities, and would keep a process fr
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
 
 from surgery.errors import OptionError
 from surgery.progress import log
 
 VARIABLE = "SURGERY_COMPILE_THREADS"
 _MOST_THREADS = 16
+_NICENESS = 10  # the program's own threads go first
+_TORCH_THREADS = 4  # beside ours
 
 Job = Callable[[], object]
 _likely: deque[Job] = deque()
@@ -48,7 +53,22 @@ def finish() -> None:
         workers[0].join()
 
 
+@contextmanager
+def sharing_cores() -> Iterator[None]:
+    """For torch's work on the CPU. Its threads wait for each other, and so for any that has lost its core."""
+    usual = torch.get_num_threads()
+    if not _workers or usual <= _TORCH_THREADS:
+        yield
+        return
+    torch.set_num_threads(_TORCH_THREADS)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+
+
 def _work() -> None:
+    os.nice(_NICENESS)  # on Linux, of this thread alone
     while job := _next():
         try:
             job()

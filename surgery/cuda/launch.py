@@ -1,7 +1,6 @@
 """Launches a compiled kernel, from NVRTC or from Triton, on torch's current stream."""
 
 import contextlib
-import copy
 import ctypes
 import functools
 import threading
@@ -15,6 +14,8 @@ from surgery.cuda.parameters import POINTER, walk
 from surgery.errors import KernelError
 
 Grid = tuple[int, int, int]
+Locate = Callable[[int], recording.Place]  # says which region an address lies in
+_MAP_BYTES = ctypes.sizeof(tensor_map.TensorMap)
 _MAX_OUTER_BLOCKS = 65535  # in the grid's second and third dimension
 
 
@@ -83,7 +84,7 @@ class Function:
             checked(self.launch_kernel(config, self.handle, arguments.address, 0), self.binary.name)
         launched = Launched(self, grid, rows, fields)
         if (recorder := recording.current.recorder) is not None:
-            recorder.add_launch(MovableLaunch(launched, recorder.locate))
+            recorder.add_launch(MovableLaunch.of(launched, recorder.locate))
         return launched
 
 
@@ -116,41 +117,44 @@ def _config(function: Function, grid: Grid, stream: int) -> Any:
 
 
 class MovableLaunch(recording.Launch):
-    """A launch that can be repeated elsewhere in memory. `locate` says which region an address lies in."""
+    """A launch that can be repeated elsewhere in memory."""
 
-    def __init__(self, launched: Launched, locate: Callable[[int], recording.Place]) -> None:
-        self.function, self.grid, self.rows, fields = launched
-        binary, self.device = self.function.binary, self.function.device
-        self.prefetch, self.carried, self.arguments = binary.prefetch, 0, _Arguments(binary)
-        self.arguments.values.__init__(**fields)
-        self.pointers, self.maps = [], []
-        for name, at, kind in _fields(binary.parameters):
-            if kind is POINTER and (place := locate(self.arguments.words[at // 8])).region:
-                self.pointers.append((at // 8, *place))
-            elif kind is tensor_map.TensorMap and (place := locate(fields[name].address)).region:
-                self.maps.append(
-                    (slice(at, at + ctypes.sizeof(kind)), tensor_map.mover(fields[name].view), *place)
-                )
+    def __init__(self, function: Function, grid: Grid, rows: int) -> None:
+        self.function, self.grid, self.rows, self.device = function, grid, rows, function.device
+        self.prefetch, self.carried, self.arguments = function.binary.prefetch, 0, _Arguments(function.binary)
+        self.pointers = ()
+        self.maps: tuple[Any, ...] = ()  # the byte, mover, region and offset of each tensor map
         self.stream, self.config = -1, None
 
-    def relocated(self, bases: Sequence[int], locate: Callable[[int], recording.Place]) -> "MovableLaunch":
+    @classmethod
+    def of(cls, launched: Launched, locate: Locate) -> "MovableLaunch":
+        function, grid, rows, fields = launched
+        launch, pointers, maps = cls(function, grid, rows), [], []
+        launch.arguments.values.__init__(**fields)
+        for name, at, kind in _fields(function.binary.parameters):
+            if kind is POINTER:
+                pointers.append((at // 8, *locate(launch.arguments.words[at // 8])))
+            elif kind is tensor_map.TensorMap:
+                maps.append((at, tensor_map.mover(fields[name].view), *locate(fields[name].address)))
+        launch.pointers, launch.maps = _moving(*pointers), _moving(*maps)
+        return launch
+
+    def relocated(self, bases: Sequence[int], locate: Locate) -> "MovableLaunch":
         """A copy of what has just started at `bases`, with other regions."""
-
-        def anew(addresses: list[Any]) -> list[Any]:
-            places = [(what, locate(bases[region] + offset)) for *what, region, offset in addresses]
-            return [(*what, *place) for what, place in places if place.region]
-
-        twin = copy.copy(self)
-        twin.pointers, twin.maps = anew(self.pointers), anew(self.maps)
-        twin.arguments = _Arguments(self.function.binary)
+        twin = MovableLaunch(self.function, self.grid, self.rows)
         twin.arguments.bytes[:] = self.arguments.bytes
+        twin.pointers = _moving(*[(word, *locate(bases[i] + offset)) for word, i, offset in self.pointers])
+        twin.maps = _moving(
+            *[(at, map_at, *locate(bases[i] + offset)) for at, map_at, i, offset in self.maps]
+        )
         return twin
 
     def take_over(self, expansion: "MovableLaunch") -> None:
         words = expansion.arguments.words
         first, self.carried = self.carried * len(words), self.carried + 1
         self.arguments.words[first : first + len(words)] = words
-        self.pointers += [(first + word, region, offset) for word, region, offset in expansion.pointers]
+        taken = [(first + word, region, offset) for word, region, offset in expansion.pointers]
+        self.pointers = _moving(*self.pointers, *taken)
 
     def start(self, bases: Sequence[int] | None, stream: int) -> None:
         """Without `bases`, the regions are where they were the last time."""
@@ -158,8 +162,8 @@ class MovableLaunch(recording.Launch):
             words = self.arguments.words
             for word, region, offset in self.pointers:
                 words[word] = bases[region] + offset
-            for span, map_at, region, offset in self.maps:
-                self.arguments.bytes[span] = map_at(bases[region] + offset)
+            for at, map_at, region, offset in self.maps:
+                self.arguments.bytes[at : at + _MAP_BYTES] = map_at(bases[region] + offset)
         if stream != self.stream:
             self.stream, self.config = stream, _config(self.function, self.grid, stream)
         result = self.function.launch_kernel(self.config, self.function.handle, self.arguments.address, 0)
@@ -173,3 +177,14 @@ class MovableLaunch(recording.Launch):
 @functools.cache
 def _fields(parameters: Any) -> list[tuple[str, int, Any]]:
     return list(walk(parameters))
+
+
+def _moving(*addresses: Any) -> tuple[Any, ...]:
+    """Those whose region, the last item but one, may move."""
+    return _shared(tuple([address for address in addresses if address[-2]]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(value: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Equal blocks then keep one copy, and bring on fewer full garbage collections."""
+    return value

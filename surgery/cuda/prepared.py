@@ -18,7 +18,7 @@ class PreparedLaunch:
     def __init__(self, launches: Sequence[Launched], tensors: Sequence[Tensor | None]) -> None:
         self._spans = [range(0) if tensor is None else _span(tensor) for tensor in tensors]
         self.sound = True
-        self._launches = [MovableLaunch(launched, self._locate) for launched in launches]
+        self._launches = [MovableLaunch.of(launched, self._locate) for launched in launches]
         self._device = self._launches[0].device
         # An address inside two tensors could be meant for either, so those have to keep their distance.
         self._ties = [

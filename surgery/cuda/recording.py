@@ -75,7 +75,7 @@ class Launch:
     prefetch: Prefetch | None
     rows: int  # a carrier's, as a measure of its length
     carried: int  # the expansions that it has taken over
-    pointers: list[tuple[int, int, int]]  # the word, region and offset of each that is not to a weight
+    pointers: tuple[tuple[int, int, int], ...]  # the word, region and offset of each not to a weight
 
     def take_over(self, expansion: Self) -> None:
         """From now on this launch does the expansion's work too."""
@@ -126,7 +126,7 @@ def record(
     recorder = Recorder(inputs, weights)
     try:
         current.recorder = recorder
-        with ONE_AT_A_TIME, recorder, _NoticingHostReads():
+        with ONE_AT_A_TIME, recorder, _BeforeDispatch():
             result = function()
     finally:
         current.recorder = None
@@ -151,10 +151,15 @@ def abandon() -> None:
         current.recorder.sound = False
 
 
-class _NoticingHostReads(TorchFunctionMode):
+class _BeforeDispatch(TorchFunctionMode):
+    """Notices host reads. It also takes our allocations, most of a block's operators, by a shorter way."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _HOST_READS:
             abandon()
+        elif func is Tensor.new_empty and type(args[0]) is Tensor and current.recorder is not None:
+            with torch_private.without_python_dispatch():
+                return current.recorder.allocated(func(*args, **kwargs or {}))
         return func(*args, **kwargs or {})
 
 
@@ -181,6 +186,7 @@ class Recorder(TorchDispatchMode):
         self.devices: set[int] = set()
         self.inputs = [_Region(index, tensor) for index, tensor in enumerate(inputs, 1)]
         self.made: list[_Region] = []
+        self._device = inputs[0].device
         fixed = [_Region(0, fetch(), fetch) for fetch in weights]
         self.regions: dict[int, _Region] = {}  # by their starts
         self._starts: list[int] = []  # in order
@@ -225,8 +231,7 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         outputs = [result] if type(result) is Tensor else [x for x in tree_leaves(result) if x is not None]
         written = torch_private.written_arguments(function, args, kwargs) if is_operator else []
-        device = self.inputs[0].tensor.device
-        stays = all(_is_plain(tensor) and tensor.device == device for tensor in (*outputs, *written))
+        stays = all(_is_plain(tensor) and tensor.device == self._device for tensor in (*outputs, *written))
         if not stays or (is_operator and _size_depends_on_values(function, args)):
             self.sound = False
         elif written or not outputs:
@@ -236,17 +241,26 @@ class Recorder(TorchDispatchMode):
             pass  # views, which are made anew where a step needs one
         elif not isinstance(result, Tensor) or self._region_of(result) or result.storage_offset():
             self.sound = False
+        elif is_operator and function.overloadpacket in _ALLOCATIONS:
+            self.allocated(result)
         else:
-            region = _Region(len(self.inputs) + len(self.made) + 1, result, steps=[len(self.steps)])
-            layout = result.shape, result.stride(), result.dtype
-            region.scratch = is_operator and function.overloadpacket in _ALLOCATIONS
-            if region.scratch:
-                self.steps.append(functools.partial(_allocate, *layout, device, region.index))
-            else:
-                call = self._call_again(function, args, kwargs)
-                self.steps.append(functools.partial(_produce, call, layout, region.index))
-            self.made.append(region)
-            self._add(region)
+            self._add_made(result, _produce, self._call_again(function, args, kwargs))
+
+    def allocated(self, tensor: Tensor) -> Tensor:
+        self.sound &= _is_plain(tensor) and tensor.device == self._device
+        if self.sound:
+            self._add_made(tensor, _allocate, self._device).scratch = True
+        return tensor
+
+    def _add_made(self, tensor: Tensor, make: Callable[..., None], source: Any) -> _Region:
+        """A new region, and the step that makes it."""
+        region = _Region(len(self.inputs) + len(self.made) + 1, tensor, steps=[len(self.steps)])
+        self.steps.append(
+            functools.partial(make, source, (tensor.shape, tensor.stride(), tensor.dtype), region.index)
+        )
+        self.made.append(region)
+        self._add(region)
+        return region
 
     def _region_of(self, tensor: Tensor) -> _Region | None:
         return self.regions.get(tensor.untyped_storage().data_ptr())
@@ -370,7 +384,8 @@ def _allocate_scratch(offsets: list[tuple[int, int]], size: int, device: Any, re
             replay.bases[region] = start + offset
 
 
-def _allocate(shape: Any, strides: Any, dtype: Any, device: Any, region: int, replay: Replay) -> None:
+def _allocate(device: Any, layout: Any, region: int, replay: Replay) -> None:
+    shape, strides, dtype = layout
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if replay.poisoned:
         tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0xFF)

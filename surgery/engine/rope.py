@@ -1,9 +1,10 @@
 """RoPE's tables as the stock models hand them to their blocks."""
 
+import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Rope = tuple[Tensor, Tensor]  # cos and sin, for neighbouring columns of whole heads
 
@@ -47,3 +48,25 @@ def rotation_of(rope: AnyRope, first: int) -> tuple:
         return (*(rope.second if first else rope.first)[:4], first)
     cos, sin = rope  # type: ignore[misc]
     return cos, sin, "pairs", 0, 0
+
+
+class RopeTables(nn.Module):
+    """A mixin for tables over several axes: 7 operations for the stock 45, while the GPU waits."""
+
+    theta: float
+    axes_dim: list[int]
+
+    def forward(self, ids: Tensor) -> Rope:
+        if torch.compiler.is_compiling() or ids.shape[1:] != (len(self.axes_dim),):
+            return super().forward(ids)
+        axes, frequencies = _rope_columns(self.theta, tuple(self.axes_dim), ids.device)
+        angles = ids.float().index_select(1, axes) * frequencies
+        return angles.cos().float(), angles.sin().float()
+
+
+@functools.cache  # never freed, so a graph may keep their addresses
+def _rope_columns(theta: float, widths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each column's axis and frequency."""
+    axes = torch.tensor([axis for axis, width in enumerate(widths) for _ in range(width)], device=device)
+    frequencies = [1 / theta ** (column // 2 * 2 / width) for width in widths for column in range(width)]
+    return axes, torch.tensor(frequencies, dtype=torch.float64, device=device)

@@ -1,6 +1,5 @@
 """FLUX.1: double-stream and single-stream blocks. `x` is the image stream and `c` the text stream."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 from surgery import formats
 from surgery.engine.joint import joint_attention
-from surgery.engine.rope import Rope
+from surgery.engine.rope import Rope, RopeTables
 from surgery.engine.run import Run, broadcast, clipped
 from surgery.engine.sparsity import TEXT_FIRST
 from surgery.errors import OptionError
@@ -191,28 +190,6 @@ class DoubleAdaLN(FoldedBias):
 class SingleAdaLN(FoldedBias):
     def forward(self, x: Tensor, emb: Tensor | None = None) -> tuple[Tensor, ...]:
         return self.modulated(x, emb)
-
-
-class RopeTables(nn.Module):
-    """The stock tables in 7 operations instead of 45. Until they are done, the GPU has no block to run."""
-
-    theta: float
-    axes_dim: list[int]
-
-    def forward(self, ids: Tensor) -> Rope:
-        if torch.compiler.is_compiling() or ids.shape[1:] != (len(self.axes_dim),):
-            return FluxPosEmbed.forward(self, ids)  # type: ignore[arg-type]
-        axes, frequencies = _rope_columns(self.theta, tuple(self.axes_dim), ids.device)
-        angles = ids.float().index_select(1, axes) * frequencies
-        return angles.cos().float(), angles.sin().float()
-
-
-@functools.cache  # never freed, so a graph may keep their addresses
-def _rope_columns(theta: float, widths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each column's axis and frequency."""
-    axes = torch.tensor([axis for axis, width in enumerate(widths) for _ in range(width)], device=device)
-    frequencies = [1 / theta ** (column // 2 * 2 / width) for width in widths for column in range(width)]
-    return axes, torch.tensor(frequencies, dtype=torch.float64, device=device)
 
 
 def sample_inputs(config: Any, height: int, width: int, normal: Callable[..., Tensor]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from diffusers.models.transformers import transformer_flux2 as stock
 from torch import Tensor
 
 from surgery.engine.joint import joint_attention
-from surgery.engine.rope import Rope
+from surgery.engine.rope import Rope, RopeTables
 from surgery.engine.run import Run, broadcast, clipped
 from surgery.engine.sparsity import TEXT_FIRST
 from surgery.families import Block, Family, Parts
@@ -106,4 +106,5 @@ FAMILY = Family(
     token_orders=dict.fromkeys(("Flux2Transformer2DModel", "Flux3Transformer2DModel"), TEXT_FIRST),
     tiny={"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2, "joint_attention_dim": 16}
     | {"attention_head_dim": 16, "axes_dims_rope": (4, 4, 4, 4), "mlp_ratio": 2.0},
+    mixins={stock.Flux2PosEmbed: RopeTables},
 )

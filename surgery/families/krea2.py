@@ -7,11 +7,12 @@ import torch
 from diffusers.models.transformers.transformer_krea2 import (
     Krea2AttnProcessor,
     Krea2RMSNorm,
+    Krea2RotaryPosEmbed,
     Krea2TransformerBlock,
 )
 from torch import Tensor, nn
 
-from surgery.engine.rope import Rope
+from surgery.engine.rope import Rope, RopeTables
 from surgery.engine.run import Run, broadcast
 from surgery.engine.sparsity import TEXT_FIRST
 from surgery.engine.tables import ScaleShiftTable
@@ -72,5 +73,5 @@ FAMILY = Family(
     | {"attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "num_text_layers": 1, "text_hidden_dim": 16}
     | {"text_num_attention_heads": 1, "text_num_key_value_heads": 1, "text_intermediate_size": 16}
     | {"num_layerwise_text_blocks": 0, "num_refiner_text_blocks": 0},
-    mixins={Krea2TransformerBlock: Table, Krea2RMSNorm: CountsFromOne},
+    mixins={Krea2TransformerBlock: Table, Krea2RMSNorm: CountsFromOne, Krea2RotaryPosEmbed: RopeTables},
 )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from surgery import formats
-from surgery.cuda import driver, rehearsal
+from surgery.cuda import background, driver, rehearsal
 from surgery.errors import KernelError, OptionError
 from surgery.ops.activation import activation
 from surgery.ops.attention import attention
@@ -91,6 +91,7 @@ def _plainly(device: torch.device) -> Iterator[None]:
         torch.no_grad(),
         torch.cuda.device(device),
         torch.autocast("cuda", enabled=False),
+        background.sharing_cores(),
     ):
         yield
 

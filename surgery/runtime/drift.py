@@ -23,6 +23,7 @@ from surgery.checkpoint.descriptors import Plan
 from surgery.checkpoint.model.from_recipe import describe_recipe
 from surgery.checkpoint.model.recipe import recipe_for_class
 from surgery.checkpoint.plan import plan_choice
+from surgery.engine.rope import RopeTables
 from surgery.engine.run import Unfused
 from surgery.engine.tables import folded
 from surgery.errors import CheckpointError
@@ -41,7 +42,7 @@ _UNQUANTIZED = Choice("fp8", (), frozenset(), (), frozenset())
 
 
 class _Call(NamedTuple):
-    block: Any
+    module: Any  # a block, or what makes RoPE's tables
     args: tuple
     kwargs: dict[str, Any]
     result: Any
@@ -86,7 +87,8 @@ def _compare(kind: Any, family_name: str, tiny: str, code: tuple) -> dict[type, 
     family, config, recipe = families.family(family_name), json.loads(tiny), recipe_for_class(kind.__name__)
     assert recipe is not None
     structure = describe_recipe(recipe, config, kind.__name__)
-    plan, causes = plan_choice(structure, _UNQUANTIZED), {}
+    plan = plan_choice(structure, _UNQUANTIZED)
+    causes: dict[Any, str] = {}
     with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
         twin, calls = _run_stock(kind, config, family, plan)
         rules = structure.tables.items()
@@ -97,8 +99,11 @@ def _compare(kind: Any, family_name: str, tiny: str, code: tuple) -> dict[type, 
         for binding in filter(None, map(binding_of, twin.modules())):
             binding.precision = precision._replace(attention=("bf16",) * len(binding.attention_names))
         for call in calls:
-            if cause := _difference(call, _fused):
-                causes[call.block.stock_class] = f"no longer computes what our fused block does ({cause})"
+            if isinstance(call.module, RopeTables):
+                if cause := _difference(call, lambda module, args, kwargs: module(*args, **kwargs)):
+                    causes[call.module.stock_class] = f"no longer computes our tables ({cause})"
+            elif cause := _difference(call, _fused):
+                causes[call.module.stock_class] = f"no longer computes what our fused block does ({cause})"
                 _require_stock_forward(call)
     return causes
 
@@ -115,9 +120,10 @@ def _run_stock(
 
     for parameter in twin.parameters():  # some start as zeros
         parameter.copy_(normal(*parameter.shape) / max(parameter[0].numel() ** 0.5, 2))
+    tables = [module for module in twin.modules() if family.mixins.get(type(module)) is RopeTables]
     hooks = [
-        find(twin, name).register_forward_hook(lambda *call: calls.append(_Call(*call)), with_kwargs=True)
-        for name in plan.blocks
+        module.register_forward_hook(lambda *call: calls.append(_Call(*call)), with_kwargs=True)
+        for module in (*tables, *(find(twin, name) for name in plan.blocks))
     ]
     twin(**family.sample_inputs(twin.config, 2, 3, normal))
     for hook in hooks:
@@ -145,6 +151,6 @@ def _require_stock_forward(call: _Call) -> None:
     """It runs on modules whose tables are folded, and a mixin may repeat arithmetic that has changed too."""
     if cause := _difference(call, stock_forward):
         raise CheckpointError(
-            f"{type(call.block).__name__} of diffusers {diffusers.__version__} cannot run on this "
+            f"{type(call.module).__name__} of diffusers {diffusers.__version__} cannot run on this "
             f"checkpoint's folded tables ({cause}). Upgrade dit-surgery, or go back to an earlier diffusers."
         )

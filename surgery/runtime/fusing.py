@@ -21,7 +21,7 @@ _DRIFT = "it no longer computes what the fused block does"
 
 
 def fuse_blocks(model: nn.Module, plan: Plan, family: Family, drifted: Collection[type]) -> None:
-    """Blocks of the `drifted` classes keep to their stock `forward`."""
+    """Modules of the `drifted` classes keep to their stock `forward`."""
     sites: dict[str, list[Site]] = defaultdict(list)
     for site in plan.sites:
         sites[site.block].append(site)
@@ -31,8 +31,9 @@ def fuse_blocks(model: nn.Module, plan: Plan, family: Family, drifted: Collectio
         find(model, str(norm.module)).eps = norm.eps  # so that the stock forward agrees
     classes = {name: type(find(model, name)) for name in plan.blocks}
     for module in model.modules():
-        if type(module) in family.mixins:
-            adopt(module, family.mixins[type(module)])
+        kind = type(module)  # a block that has drifted still needs its mixin, for its folded table
+        if kind in family.mixins and (kind in family.blocks or kind not in drifted):
+            adopt(module, family.mixins[kind])
     for table in {site.producer.table for site in plan.sites if site.producer.table}:
         _register(model, table, *find(model, table.rpartition(".")[0]).drop_folded())
     for name, stock in classes.items():

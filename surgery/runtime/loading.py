@@ -29,6 +29,7 @@ from surgery.engine.precision import resolve
 from surgery.errors import CheckpointError, OptionError, SurgeryError
 from surgery.options import HUB_OPTIONS, NAMES, Options, also_takes, keywords, refuse_unknown
 from surgery.runtime import modular, quantizer
+from surgery.runtime.collector import making_lasting_objects
 from surgery.runtime.configure import check_options
 from surgery.runtime.decoder import checked_decoder, choose_decoder
 from surgery.runtime.memory import advises_offloading
@@ -260,6 +261,7 @@ def _is_repacked(folder: Path) -> bool:
     return isinstance(entries, dict) and entries.get("quant_method") == QUANT_METHOD
 
 
+@making_lasting_objects()
 def _load(folder: Path, device: torch.device, dtype: torch.dtype, options: Options) -> Any:
     # Before diffusers builds a model from the config, or follows the index.
     with _as_checkpoint_error(folder):

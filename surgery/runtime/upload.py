@@ -1,11 +1,13 @@
 """Moves a checkpoint's packed weights to the GPU through a pinned buffer.
 
 Their tensors are views of a mapped file. A plain copy has the driver fault in every page on one thread,
-whereas torch fills the buffer on all cores.
+whereas torch fills the buffer on several cores.
 """
 
 import torch
 from torch import Tensor
+
+from surgery.cuda import background
 
 BUFFER_BYTES = 2**25
 SMALL_BYTES = 2**20  # a tensor under this size has too few pages to share out
@@ -24,4 +26,5 @@ def upload(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor
             target.copy_(buffer[: len(source)].copy_(source))  # which returns once the buffer has been read
         return result
 
-    return {name: moved(tensor) for name, tensor in tensors.items()}
+    with background.sharing_cores():
+        return {name: moved(tensor) for name, tensor in tensors.items()}

@@ -94,7 +94,7 @@ def test_inspect_says_the_level(export, editable):
 
 
 def test_a_single_file_needs_its_config(export, converted, tmp_path):
-    source = export("qwen_image21_generic")
+    source = export("hunyuan_video15")
     prefixed = {f"model.diffusion_model.{key}": tensor for key, tensor in load_tensors(source).items()}
     save_file(prefixed, file := tmp_path / "single.safetensors")
     assert all("--config" in finding.remedy for finding in findings(file, "fault")) and not check(file).ok

@@ -189,6 +189,15 @@ def test_reading_a_gpus_values_leaves_no_recording(read):
     assert recording.record(lambda: (read(x + 1), x + 2)[1], [x], [])[1] is None
 
 
+@pytest.mark.parametrize(
+    "where", [dict(size=(0,)), dict(size=(8,), device="meta")], ids=["empty", "elsewhere"]
+)
+def test_an_allocation_that_has_no_address_here_leaves_no_recording(where):
+    x = torch.ones(8)
+    assert recording.record(lambda: (x.new_empty(8), x + 1)[1], [x], [])[1] is not None
+    assert recording.record(lambda: (x.new_empty(**where), x + 1)[1], [x], [])[1] is None
+
+
 def test_indexing_by_integers_is_recorded():
     x, order = torch.arange(4.0), torch.tensor([3, 0])
     _, recorded = recording.record(lambda: x[order], [x, order], [])

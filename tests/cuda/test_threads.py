@@ -1,4 +1,5 @@
 import contextlib
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 from torch.utils import _python_dispatch as modes
 
-from surgery.cuda import recording
+from surgery.cuda import background, recording
 
 
 @pytest.mark.parametrize("locked", [True, False])
@@ -31,3 +32,20 @@ def test_threads_that_record_together_leave_torchs_flags_as_they_were(monkeypatc
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(record, range(2)))
     assert modes.is_in_torch_dispatch_mode() != locked
+
+
+def test_compiling_threads_give_way_and_torch_takes_fewer_beside_them(monkeypatch):
+    threads, seen, done = [16], [], threading.Event()
+    monkeypatch.setenv(background.VARIABLE, "1")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    background.finish()
+    own = os.nice(0)
+    with background.sharing_cores():
+        assert threads == [16]
+    background.submit(lambda: (seen.append(os.nice(0)), done.wait(20)), spare=False)
+    with pytest.raises(ZeroDivisionError), background.sharing_cores():
+        done.set()
+        raise ZeroDivisionError
+    background.finish()
+    assert threads == [16, 4, 16] and seen == [min(own + 10, 19)] and os.nice(0) == own

@@ -48,6 +48,20 @@ def test_only_the_changed_class_leaves_the_fused_level(export, monkeypatch):
     assert "level: fused family flux2, with" in report and "GEMM + SwiGLU" in report
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("krea2", transformer_krea2.Krea2RotaryPosEmbed), ("flux2_dev", transformer_flux2.Flux2PosEmbed)],
+)
+def test_changed_rope_tables_come_from_stock_code(export, monkeypatch, name, kind):
+    before = outputs(load(export(name)), inputs(name))
+    upgrade(monkeypatch, kind, "forward", lambda tables: tables[::-1])
+    with pytest.warns(UserWarning, match=f"{kind.__name__} of diffusers .* no longer computes our tables"):
+        model = load(export(name))
+    assert_same(outputs(model, inputs(name)), outputs(stock_twin(export(name)), inputs(name)))
+    assert error(outputs(model, inputs(name)), before) > 1e-3
+    assert f"level: fused family {name.removesuffix('_dev')}\n" in surgery.explain(model)
+
+
 def test_a_change_that_a_folded_table_would_hide_is_refused(export, monkeypatch):
     upgrade(monkeypatch, normalization.AdaLayerNormZeroSingle, "forward", lambda y: (y[0], -y[1]))
     with pytest.raises(surgery.CheckpointError, match="cannot run on this checkpoint's folded tables"):

@@ -64,7 +64,8 @@ def test_a_class_whose_text_cannot_be_found_is_refused(export):
 
 def test_the_table_names_real_classes_and_every_family():
     assert set(token_orders()) <= set(dir(diffusers))
-    assert all(recipe.model_class in token_orders() for recipe in built_in().values())
+    without = {recipe.model_class for recipe in built_in().values()} - set(token_orders())
+    assert without == {"QwenImage21Transformer2DModel"}  # its attention is partly causal
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from surgery.ops.gemm.problem import Call, Product
 CHANNELS = DEPTH = 128  # of a tile, and of a step
 TILE_TOKENS = range(64, 257, 16)
 _SHARED_BYTES = 227 * 1024
-_GROUP_ROWS = 2048  # rows of x that stay in L2 while the weights stream past
+_GROUP_ROWS = 2304  # rows of x that stay in L2 while the weights stream past
 
 
 class Tiling(NamedTuple):
