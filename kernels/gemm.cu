@@ -21,6 +21,8 @@
 // NVFP4 weights are expanded beforehand. Doing it here, once per tile, measured a fifth slower than
 // that extra pass: one warpgroup cannot keep up, and shared memory has little bandwidth to spare.
 // But the pass need not be a kernel: warps that have nothing to do here expand later GEMMs' weights.
+// PACKED is for rows that fit one tile, as a prompt's do, so that nothing is expanded twice. Then w is
+// NVFP4, and the finishing warpgroup expands it straight into the ring.
 #include "expand.cuh"
 #include "hopper.cuh"
 #include "modulation.cuh"
@@ -29,11 +31,18 @@
 constexpr int W_BYTES = 128 * 128, STAGE_BYTES = W_BYTES + TOKENS * 128;
 constexpr int Y_AT = STAGES * STAGE_BYTES, BARRIERS_AT = Y_AT + TOKENS * 256, TAKEN_AT = BARRIERS_AT + 16 * (STAGES + 1);
 constexpr int SCALES_AT = BARRIERS_AT + 256;  // a tile's token scales, once for each multiplying warp
+static_assert(!(PACKED && LOW_RANK));
 static_assert(TOKENS % 16 == 0 && TAKEN_AT + 4 <= SCALES_AT && SCALES_AT + X_TOKEN_SCALES * 32 * TOKENS <= SHARED_BYTES);
 
 struct Params {
   Expansion prefetch, second_prefetch;  // of later GEMMs' weights; all zeros for none
+#if PACKED
+  TensorMap x;
+  const u8 *w, *w_block_scales;
+  i64 w_depth;  // with its padding
+#else
   TensorMap x, w;
+#endif
 #if LOW_RANK
   TensorMap low, up;  // low is [rows, part, rank]: each part of the channels has its own
 #endif
@@ -81,12 +90,14 @@ DEVICE void load(const Params& p, Shared shared) {
   Ring<STAGES> ring;
   for (u32 n = 0, count = Tile::count(p); n < count; ++n) {
     const Tile tile(p, n);
-    const auto fill = [&](const TensorMap& x, const TensorMap& w, u32 column, u32 second, u32 third) {
+    const auto fill = [&](const TensorMap& x, const decltype(Params::w)& w, u32 column, u32 second, u32 third) {
       const Barrier full = shared.full(ring.stage);
       shared.empty(ring.stage).wait(ring.lap ^ 1);
-      full.arrive_expecting(STAGE_BYTES);
+      full.arrive_expecting(STAGE_BYTES - PACKED * W_BYTES);
       copy_box<CLUSTER>(shared.x(ring.stage) + share * 128, x, column, second, third, full);
+#if !PACKED
       copy_box<1>(shared.w(ring.stage), w, column, tile.channel, 0, full);
+#endif
       ring.advance();
     };
     for (u32 step = 0; step < u32(p.steps); ++step) fill(p.x, p.w, step * 128, tile.row + share, 0);
@@ -96,6 +107,45 @@ DEVICE void load(const Params& p, Shared shared) {
 #endif
   }
 }
+
+#if PACKED
+// A thread takes 32 columns of four rows, 32 apart, whose block scales share a line of the swizzled layout.
+// The fence waits for every load in flight, so those run one step ahead, and hints to L2 hide the rest.
+DEVICE void expand_tile(const Params& p, Shared shared, Ring<STAGES>& ring, u32 channel) {
+  constexpr u32 HINTED = 8;  // steps ahead
+  const u32 row = threadIdx.x % 128 / 4, quarter = threadIdx.x % 4, depth = p.w_depth;
+  const u8* codes = p.w + u64(channel + row) * (depth / 2) + 16 * quarter;
+  const u8* scales = p.w_block_scales + swizzled(channel + row, quarter / 2 * 4, depth / 64);
+  const auto inside = [&](u32 step) { return 128 * step + 32 * quarter < depth; };
+  const auto source = [&](u32 step, int i) {  // the four rows' codes, and then their scales
+    return reinterpret_cast<const uint4*>(i < 4 ? codes + 16 * i * depth + 64 * step : scales + 1024 * step);
+  };
+  const auto hint = [&](u32 step) {
+    if (inside(step)) UNROLL for (int i = 0; i < 5; ++i) asm volatile("prefetch.global.L2 [%0];" :: "l"(source(step, i)));
+  };
+  uint4 next[5];
+  const auto request = [&](u32 step) { UNROLL for (int i = 0; i < 5; ++i) next[i] = inside(step) ? *source(step, i) : uint4{}; };
+  request(0);
+  for (u32 step = 1; step < HINTED; ++step) hint(step);
+
+  _Pragma("unroll 1") for (u32 step = 0; step < u32(p.steps); ++step, ring.advance()) {
+    const uint4 now[5] = {next[0], next[1], next[2], next[3], next[4]};
+    request(step + 1);
+    hint(step + HINTED);
+    const u32 row_scales[4] = {now[4].x, now[4].y, now[4].z, now[4].w};
+    shared.empty(ring.stage).wait(ring.lap ^ 1);
+    UNROLL for (int r = 0; r < 4; ++r) {
+      auto* chunks = reinterpret_cast<uint4*>(memory + ring.stage * STAGE_BYTES + (row + 32 * r) * 128);
+      const u32 two_scales = row_scales[r] >> quarter % 2 * 16;
+      chunks[(2 * quarter) ^ row % 8] = to_e4m3(make_uint2(now[r].x, now[r].y), two_scales & 0xff);
+      chunks[(2 * quarter + 1) ^ row % 8] = to_e4m3(make_uint2(now[r].z, now[r].w), two_scales >> 8 & 0xff);
+    }
+    publish_shared();
+    __syncwarp();
+    release<1>(shared.full(ring.stage));
+  }
+}
+#endif
 
 // The block's pieces of the prefetched expansions go to whichever warps ask, a part at a time. False once none is left.
 DEVICE bool prefetch_expansion(const Params& p) {
@@ -169,11 +219,15 @@ DEVICE void finish(const Params& p, const Tile& tile, u32 thread) {
 // All tiles but the last are this warpgroup's alone. Nothing hides the last, so the multipliers join in.
 DEVICE void finish_tiles(const Params& p, Shared shared) {
   const u32 thread = threadIdx.x % 128, count = Tile::count(p);
+  [[maybe_unused]] Ring<STAGES> ring;
   for (u32 n = 0; n < count; ++n) {
     const Tile tile(p, n);
     if constexpr (RESIDUAL && !PER_ROW)
       for (u32 i = thread; i < 2 * TOKENS && tile.row + i / 2 < u32(p.store.rows); i += 128)
         asm volatile("prefetch.global.L2 [%0];" :: "l"(p.residual.row(0, tile.row + i / 2) + tile.channel + i % 2 * 64));
+#if PACKED
+    expand_tile(p, shared, ring, tile.channel);
+#endif
     while (!__any_sync(WARP, shared.full(Y_SLOT).passed(n % 2)) && prefetch_expansion(p)) {}
     shared.full(Y_SLOT).wait(n % 2);
     if (n + 1 == count) return finish<384>(p, tile, 256 + thread);
@@ -290,13 +344,16 @@ gemm_fp8(const __grid_constant__ Params p) {
   const Shared shared;
   if (shared.base % 1024) __trap();  // the swizzles assume it
   if (const u32 slot = threadIdx.x; slot <= Y_SLOT) {  // arrivals count warps
-    shared.full(slot).init(slot < STAGES ? 1 : 8);
+    shared.full(slot).init(slot < STAGES ? 1 + 4 * PACKED : 8);
     shared.empty(slot).init(slot < STAGES ? 8 * CLUSTER : 4);
     publish_shared();
   }
   if (threadIdx.x == 0) *reinterpret_cast<u32*>(memory + TAKEN_AT) = 0;
   sync_cluster<CLUSTER>();
-  if (threadIdx.x == 384) prefetch(p.x), prefetch(p.w);
+  if (threadIdx.x == 384) prefetch(p.x);
+#if !PACKED
+  if (threadIdx.x == 384) prefetch(p.w);
+#endif
   await_predecessor();
   Writer(p.store).pad_rows();
 

@@ -238,7 +238,9 @@ def _gemm_checks(
         route_of(x, driver.capability(index)),
         weight.has_row_scales or x.token_scales is not None,
     )
-    for method, remedy, whole in _gemm_methods(index, route, vectors, backend):
+    for method, remedy, whole in _gemm_methods(
+        index, route, vectors, weight.block_scales is not None, backend
+    ):
         for suffix, allowed, epilogue, store in epilogues if whole else epilogues[-1:]:
             name, arguments = f"the GEMM ({method.name}){suffix}", (x, weight, epilogue, store, dtype)
             yield Check(name, remedy, allowed, _linear, arguments, functools.partial(_linear_by, method))
@@ -264,7 +266,9 @@ def attention_check(dtype: torch.dtype, kind: str, head_dim: int, lengths: bool)
     return Check(f"{kind} attention", 'Use attention="bf16"', ATTENTION_LIMIT, _attention, (problem,))
 
 
-def _gemm_methods(index: int, route: str, vectors: bool, backend: str) -> Iterator[tuple[Any, str, bool]]:
+def _gemm_methods(
+    index: int, route: str, vectors: bool, nvfp4: bool, backend: str
+) -> Iterator[tuple[Any, str, bool]]:
     """Each `Method` that `backend` may pick, its remedy, and whether every epilogue needs a check."""
     from surgery.ops.gemm import select, triton  # a CPU build of torch has no Triton
     from surgery.ops.gemm.methods import Method
@@ -277,11 +281,10 @@ def _gemm_methods(index: int, route: str, vectors: bool, backend: str) -> Iterat
     if backend == "cublas" or (backend == "auto" and select.library_competes(route, vectors)):
         yield Method(route, None, False), 'Use gemm="triton"', True
     if backend in ("auto", "fixed") and route == "fp8" and capability == 90:
-        yield (
-            Method(route, hopper.Tiling(256, 2), True),
-            'Use gemm="triton" or "cublas"',
-            True,
-        )
+        own, remedy = Method(route, hopper.Tiling(256, 2), True), 'Use gemm="triton" or "cublas"'
+        yield own, remedy, True
+        if nvfp4:
+            yield own._replace(packed=True), remedy, False
 
 
 def _move(value: Any, device: torch.device | str) -> Any:

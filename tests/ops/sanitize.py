@@ -166,6 +166,8 @@ def products(device):
     for backend, (tokens, columns) in itertools.product(("fixed", "triton"), [(77, 256), (1100, 4096)]):
         case = make_uncalibrated_case(("e4m3", "fp8"), (1, tokens, 128), columns, BF16)
         linear(*move(case, device), BF16, backend)
+    for tokens, columns in ((77, 8448), (200, 17152)):  # the kernel expands these weights itself
+        linear(*move(make_case(("e4m3", "nvfp4"), (1, tokens, 1216), columns, BF16), device), BF16, "fixed")
     _, replay, _ = recorded_products(300, 384, 336, device)
     replay()
 

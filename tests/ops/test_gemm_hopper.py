@@ -5,6 +5,7 @@ import torch
 
 from surgery import formats
 from surgery.ops.activation import activation
+from surgery.ops.expand import expand
 from surgery.ops.gemm import hopper
 from surgery.ops.records import Modulation
 from tests.ops import gemm_cases
@@ -132,3 +133,49 @@ def test_a_recorded_product_expands_later_weights(rows, channels, depth):
     for with_nans in (False, True, False):
         poison()
         torch.testing.assert_close(replay(poisoned=with_nans), expected, rtol=0, atol=0)
+
+
+def any_width_stays_packed(monkeypatch):
+    from surgery.ops.gemm import select
+
+    monkeypatch.setattr(select, "_choice", select._choice.__wrapped__)
+    monkeypatch.setattr(hopper, "_PACKED_SHARE", 0)
+    monkeypatch.setattr(select.expand, "launch", lambda *_: pytest.fail("the weight was expanded beforehand"))
+
+
+def with_expansion(weight):
+    return weight._replace(expanded=expand(weight.codes, weight.block_scales, torch.uint8))
+
+
+@gpu
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize(
+    ("shape", "channels"),
+    [
+        ((1, 1, 16), 128),
+        ((1, 77, 336), 384),
+        ((2, 64, 1216), 256),
+        ((1, 129, 3072), 768),
+        ((2, 128, 704), 36864),
+    ],
+    ids=["one step", "padded, no cluster", "half a last step", "the larger tile", "several tiles a block"],
+)
+def test_a_weight_expanded_in_the_kernel_gives_the_same_bits(monkeypatch, shape, channels, dtype):
+    x, weight = move(make_case(ROUTE, shape, channels, dtype), "cuda")
+    resident = with_expansion(weight)
+    any_width_stays_packed(monkeypatch)
+    expected = linear(x, resident, dtype)
+    for _ in range(3):
+        poison()
+        assert_equal(linear(x, weight, dtype), expected)
+
+
+@gpu
+@pytest.mark.parametrize("calibrated", [True, False])
+def test_every_epilogue_beside_an_expansion_in_the_kernel(monkeypatch, calibrated):
+    x, weight = (make_case if calibrated else make_uncalibrated_case)(ROUTE, (2, 50, 336), 512, BF16)
+    stream, gates = torch.randn(2, 50, 512).to(BF16), Modulation(torch.randn(2, 6, 512))
+    any_width_stays_packed(monkeypatch)
+    check("cuda", x, weight, BF16, epilogue=GELU, to=make_store("e4m3"))
+    for epilogue in (gemm_cases.SWIGLU, added_to(stream, gates, 5), added_to(stream, gates, 5, "tanh")):
+        check("cuda", x, weight, BF16, epilogue=epilogue)

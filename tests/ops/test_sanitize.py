@@ -1,6 +1,7 @@
 """The workload of compute-sanitizer, against a stand-in for the driver. This runs every op's launch code."""
 
 import pytest
+import torch
 
 from surgery.cuda.nvrtc import Kernel
 from surgery.ops import registry, targets
@@ -8,7 +9,7 @@ from surgery.ops.attention import sparse_builds
 from surgery.ops.expand import Expansion
 from tests.cuda.stand_in import stand_in
 from tests.ops import interpreter, sanitize, test_pixels
-from tests.ops.gemm_cases import recorded_products
+from tests.ops.gemm_cases import linear, make_case, make_low_rank, move, recorded_products
 
 pytest.importorskip("triton")
 __all__ = ["stand_in"]
@@ -74,3 +75,20 @@ def test_in_its_replay_a_long_product_is_handed_two_later_weights_expansions(sta
     replay()
     assert [launch.name for launch in stand_in.launches] == ["expand", *["gemm_fp8"] * 3]
     assert expansions == [[384, 256], [0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "channels", "rank", "kernels"),
+    [
+        (256, 8448, 0, ["gemm_fp8"]),
+        (257, 8448, 0, ["expand", "gemm_fp8"]),
+        (77, 8320, 0, ["expand", "gemm_fp8"]),
+        (77, 8448, 8, ["expand", "gemm_fp8"]),
+    ],
+)
+def test_a_prompts_wide_product_needs_no_expansion(stand_in, rows, channels, rank, kernels):
+    x, weight = make_case(("e4m3", "nvfp4"), (1, rows, 64), channels, torch.bfloat16)
+    low_rank = make_low_rank(1, rows, channels, rank, 1, torch.bfloat16) if rank else None
+    stand_in.launches.clear()
+    linear(*move((x, weight), "cpu"), torch.bfloat16, "fixed", low_rank=low_rank)
+    assert [launch.name for launch in stand_in.launches] == kernels

@@ -17,6 +17,8 @@ from surgery.ops.gemm.problem import Call, Product
 
 CHANNELS = DEPTH = 128  # of a tile, and of a step
 TILE_TOKENS = range(64, 257, 16)
+_PACKED_TOKENS = (128, 256)
+_PACKED_SHARE = 0.5  # of the SMs
 _SHARED_BYTES = 227 * 1024
 _GROUP_ROWS = 2304  # rows of x that stay in L2 while the weights stream past
 
@@ -44,6 +46,16 @@ class Tiling(NamedTuple):
             row, gate_form = modulation.row(gates, gate), modulation.form_of(gates)
             per_row = len(stream) > 1 or row.values.token_stride != 0 or gate_form.indexed
             optional = {"residual": rows(stream), "gate": row, "tokens": stream.shape[1]}
+        if packed := product.w_block_scales is not None:
+            optional |= {
+                "w": w.data_ptr(),
+                "w_block_scales": address(product.w_block_scales),
+                "w_depth": 2 * w.shape[1],
+            }
+        else:
+            optional["w"] = encode(
+                w.data_ptr(), (1, channels, depth), (0, w.stride(0), 1), (1, CHANNELS, DEPTH)
+            )
         if low_rank is not None:
             rank, parts = low_rank.rank, low_rank.parts
             if channels // parts % (CHANNELS * self.cluster):  # a cluster shares one part's factor
@@ -58,7 +70,7 @@ class Tiling(NamedTuple):
 
         form = store.form_of(call.out, call.dtype)
         steps = call.epilogue.activation, residual is not None, gate_form, per_row, low_rank is not None
-        kernel = _kernel(tiling, form, *steps, product.token_scales, product.row_scales)
+        kernel = _kernel(tiling, form, *steps, product.token_scales, product.row_scales, packed)
         function, row_tiles = kernel.on(x.get_device()), -(-height // self.tokens)
         return function(
             (min(row_tiles * channels // CHANNELS, function.resident_blocks, call.most_blocks), 1, 1),
@@ -69,7 +81,6 @@ class Tiling(NamedTuple):
                 (0, x.stride(0), 1),
                 (1, self.tokens // tiling.cluster, DEPTH),
             ),
-            w=encode(w.data_ptr(), (1, channels, depth), (0, w.stride(0), 1), (1, CHANNELS, DEPTH)),
             x_scale=address(product.x_scale),
             w_scale=address(product.w_scale),
             bias=address(product.bias),
@@ -93,6 +104,14 @@ def tiling_for(processors: int, rows: int, channels: int) -> Tiling:
     return Tiling(min(TILE_TOKENS, key=cost), 1 if channels // CHANNELS % 2 else 2)
 
 
+def packed_tokens(processors: int, channels: int) -> tuple[int, ...]:
+    """The tiles with which the kernel expands an NVFP4 weight itself, if one of them holds all rows.
+
+    A narrow layer has none. It keeps few SMs busy, and those would take too long over it.
+    """
+    return _PACKED_TOKENS if channels // CHANNELS >= _PACKED_SHARE * processors else ()
+
+
 @functools.cache
 def _kernel(
     tiling: Tiling,
@@ -104,6 +123,7 @@ def _kernel(
     low_rank: bool = False,
     token_scales: bool = False,
     row_scales: bool = False,
+    packed: bool = False,
 ) -> Kernel:
     tokens = tiling.tokens
     beside_ring = 256 + (2 * CHANNELS + 32 * token_scales) * tokens  # barriers, y and the token scales
@@ -111,7 +131,9 @@ def _kernel(
         "Params",
         prefetch=Expansion,
         second_prefetch=Expansion,
-        **dict.fromkeys(("x", "w", "low", "up") if low_rank else ("x", "w"), TensorMap),
+        x=TensorMap,
+        **{"w": POINTER, "w_block_scales": POINTER, "w_depth": INTEGER} if packed else {"w": TensorMap},
+        **dict.fromkeys(("low", "up") if low_rank else (), TensorMap),
         **dict.fromkeys(("x_scale", "w_scale", "bias"), POINTER),
         residual=Rows,
         gate=gate.fields,
@@ -143,6 +165,7 @@ def _kernel(
         LOW_RANK=low_rank,
         X_TOKEN_SCALES=token_scales,
         W_ROW_SCALES=row_scales,
+        PACKED=packed,
     )
 
 
@@ -159,3 +182,7 @@ def variants() -> Iterator[Kernel]:
     yield _kernel(Tiling(192, 2), dense, low_rank=True, token_scales=True, row_scales=True)
     yield _kernel(Tiling(256, 2), store.Form(torch.bfloat16, False, "e4m3"), "swiglu", row_scales=True)
     yield _kernel(Tiling(256, 2), dense, None, True, modulation.Form(torch.float32, True), per_row=True)
+    yield _kernel(
+        Tiling(128, 2), dense, None, True, modulation.Form(torch.float32), token_scales=True, packed=True
+    )
+    yield _kernel(Tiling(256, 1), store.Form(torch.float16, False, "e4m3"), "gelu", packed=True)

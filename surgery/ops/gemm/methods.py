@@ -17,13 +17,14 @@ class Method(NamedTuple):
     route: str
     tiling: hopper.Tiling | triton.Tiling | None  # None: the library
     fused: bool  # the product's kernel also does the low-rank term, the epilogue and the store
+    packed: bool = False  # it also expands the NVFP4 weight
 
     @property
     def name(self) -> str:
-        return "cublas" if self.tiling is None else self.tiling.name
+        return "cublas" if self.tiling is None else self.tiling.name + ", packed" * self.packed
 
     def run(self, call: Call) -> Launched | None:
-        product = product_of(call, self.route, fold_scale=self.tiling is None)
+        product = product_of(call, self.route, fold_scale=self.tiling is None, packed=self.packed)
         if self.fused and self.tiling is not None and self.tiling.can_finish(call):
             return self.tiling.launch(product, call)
         out, columns = call.out, product.w.shape[0]

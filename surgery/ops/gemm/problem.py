@@ -78,8 +78,11 @@ def route_of(x: Operand, capability: int) -> str:
     return "dense" if x.codes is None else "fp8" if capability >= 89 else "decoded"
 
 
-def product_of(call: Call, route: str, fold_scale: bool = False) -> Product:
-    """`fold_scale` multiplies the weight scale into a `dense` route's weights, which rounds them."""
+def product_of(call: Call, route: str, fold_scale: bool = False, packed: bool = False) -> Product:
+    """`fold_scale` multiplies the weight scale into a `dense` route's weights, which rounds them.
+
+    `packed` leaves NVFP4 weights beside E4M3 input for the kernel to expand.
+    """
     operand, weight, dtype = call.x, call.weight, call.dtype
     x, w, block_scales, bias = (
         aligned(operand.data.flatten(0, 1)),
@@ -99,6 +102,9 @@ def product_of(call: Call, route: str, fold_scale: bool = False) -> Product:
     if route == "dense":
         return product._replace(x=x.to(dtype), w=_dense_weight(weight, dtype, None))
     product = product._replace(x_scale=x_scale, factor=operand.factor, token_scales=per_token)
+    if packed:
+        factor = operand.factor * formats.EXPANSION_DIVISOR
+        return product._replace(operands="e4m3", factor=factor, w_block_scales=block_scales)
     if block_scales is None or operand.block_scales is None:
         if block_scales is not None:
             w = expand(w, block_scales, torch.uint8) if weight.expanded is None else weight.expanded

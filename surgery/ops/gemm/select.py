@@ -43,6 +43,7 @@ class _Request(NamedTuple):
     format: str | None
     column: int
     code_bytes: int  # in a row of the result's codes
+    packed: bool  # the weight is NVFP4, and has to be expanded
 
 
 class _Choice(NamedTuple):
@@ -57,10 +58,11 @@ def run(call: Call, room: Tensor | None, kernel: str, timed: bool) -> list[Launc
     if not rehearsal.current.launching:
         check_weight(weight)
     call = checked(call)
-    request, expansion = _request(call), []
+    request, expansion = _request(call, room is not None), []
     if not request.rows:
         return None
-    if room is not None and weight.block_scales is not None:
+    left_packed = _choice(request, kernel, timed).methods[tuning.DEFAULT].packed
+    if room is not None and weight.block_scales is not None and not left_packed:
         expansion = [expand.launch(weight.codes, weight.block_scales, None, room)]
         call = call._replace(weight=weight._replace(expanded=room))
     product = _multiply(call, request, kernel, timed)
@@ -110,8 +112,9 @@ def _rehearse_all(request: _Request, kernel: str, timed: bool, call: Call) -> No
     methods = _choice(request, kernel, timed).methods
     default = methods[tuning.DEFAULT]
     if isinstance(default.tiling, hopper.Tiling):
-        tilings = [default.tiling._replace(tokens=tokens) for tokens in reversed(hopper.TILE_TOKENS)]
-        _rehearse(call, [default._replace(tiling=tiling) for tiling in tilings])
+        sizes = [(tokens, True) for tokens in _packed_tokens(request)]
+        for tokens, packed in (*sizes, *((tokens, False) for tokens in reversed(hopper.TILE_TOKENS))):
+            default._replace(tiling=default.tiling._replace(tokens=tokens), packed=packed).run(call)
     if timed or not isinstance(default.tiling, hopper.Tiling):
         _rehearse(call, list(methods.values()))
 
@@ -121,7 +124,7 @@ def _rehearse(call: Call, methods: list[Method]) -> None:
         method.run(call)
 
 
-def _request(call: Call) -> _Request:
+def _request(call: Call, packed: bool) -> _Request:
     x, weight, low_rank, epilogue, out, dtype, _ = call
     device, (rank, parts) = (
         rehearsal.gpu_for(weight.codes.get_device()),
@@ -131,7 +134,9 @@ def _request(call: Call) -> _Request:
     vectors = x.token_scales is not None or weight.has_row_scales
     steps = epilogue.activation, epilogue.residual is not None, rank, parts
     store = out.dense is not None, out.format, out.column, 0 if out.codes is None else out.codes.shape[2]
-    return _Request(device, dtype, route_of(x, driver.capability(device)), *sizes, vectors, *steps, *store)
+    return _Request(
+        device, dtype, route_of(x, driver.capability(device)), *sizes, vectors, *steps, *store, packed
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -147,7 +152,9 @@ def _choice(request: _Request, kernel: str, timed: bool) -> _Choice:
     default, *rivals = portable[: sum(cost <= _PLAUSIBLE * ranking[0][0] for cost, _ in ranking)]
     if kernel == "hopper" and _hopper_takes(request):
         # It is rarely beaten, so one rival will do.
-        default, rivals = Method(route, hopper.tiling_for(processors, rows, columns), True), [default]
+        own = hopper.tiling_for(processors, rows, columns)
+        whole = [own._replace(tokens=tokens) for tokens in _packed_tokens(request) if tokens >= rows]
+        default, rivals = Method(route, (*whole, own)[0], True, packed=bool(whole)), [default]
     others = [library] if library_competes(route, request.vectors) else []
     methods = {tuning.DEFAULT: default} | {method.name: method for method in (*portable, *others)}
     contenders = (tuning.DEFAULT, *(method.name for method in (*rivals, *others)))
@@ -164,6 +171,12 @@ def _hopper_takes(request: _Request) -> bool:
     """The layer fits that kernel, but a LoRA of an odd rank or a store at an odd column may not."""
     whole_parts = request.columns % (hopper.CHANNELS * request.rank_parts) == 0
     return request.route == "fp8" and whole_parts and request.column % 16 == 0 and request.rank % 8 == 0
+
+
+def _packed_tokens(request: _Request) -> tuple[int, ...]:
+    if not request.packed or request.rank:
+        return ()
+    return hopper.packed_tokens(driver.processors(request.device), request.columns)
 
 
 def _triton_fuses(request: _Request, capability: int) -> bool:
