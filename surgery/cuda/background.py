@@ -47,6 +47,10 @@ def submit(job: Job, spare: bool) -> None:
             _workers.add(worker)
 
 
+def is_busy() -> bool:
+    return bool(_workers)
+
+
 def finish() -> None:
     """Waits until every job has run."""
     while workers := list(_workers):
@@ -57,7 +61,7 @@ def finish() -> None:
 def sharing_cores() -> Iterator[None]:
     """For torch's work on the CPU. Its threads wait for each other, and so for any that has lost its core."""
     usual = torch.get_num_threads()
-    if not _workers or usual <= _TORCH_THREADS:
+    if not is_busy() or usual <= _TORCH_THREADS:
         yield
         return
     torch.set_num_threads(_TORCH_THREADS)

@@ -8,12 +8,14 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from surgery.cuda import background
+
 _IMMORTAL = 1000  # Python 3.12 freezes up to this many objects by itself
 
 
 @contextmanager
 def making_lasting_objects() -> Iterator[None]:
-    """They go straight to the oldest generation, unless the program manages the collector itself."""
+    """They end up in the oldest generation, unless the program manages the collector itself."""
     if not gc.isenabled() or gc.get_freeze_count() > _IMMORTAL:
         yield
         return
@@ -21,7 +23,10 @@ def making_lasting_objects() -> Iterator[None]:
     gc.disable()
     try:
         yield
-        gc.freeze()
-        gc.unfreeze()
+        if background.is_busy():  # the first step will wait for kernels anyway, and this puts off the next
+            gc.collect()
+        else:
+            gc.freeze()
+            gc.unfreeze()
     finally:
         gc.enable()

@@ -1,10 +1,11 @@
-"""A load brings on no full garbage collection, and leaves the collector as the program had it."""
+"""A load has a full garbage collection only if there is time for one, and restores the collector."""
 
 import gc
 import weakref
 
 import pytest
 
+from surgery.cuda import background
 from surgery.runtime import collector
 
 
@@ -15,6 +16,7 @@ class Cycle:
 
 @pytest.fixture
 def unfrozen():
+    background.finish()
     gc.unfreeze()
     yield
     gc.freeze()  # as conftest.py has it
@@ -31,6 +33,13 @@ def test_new_objects_grow_old_without_a_collection(unfrozen):
     later_garbage = weakref.ref(kept.pop())
     gc.collect()
     assert later_garbage() is None
+
+
+def test_while_kernels_compile_there_is_time_for_a_full_collection(unfrozen, monkeypatch):
+    monkeypatch.setattr(background, "is_busy", lambda: True)
+    with collector.making_lasting_objects():
+        garbage = weakref.ref(Cycle())
+    assert gc.isenabled() and garbage() is None
 
 
 def test_what_a_failed_load_leaves_stays_young(unfrozen):
