@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from surgery.engine.guard import is_patched
+
 Rope = tuple[Tensor, Tensor]  # cos and sin, for neighbouring columns of whole heads
 
 
@@ -57,7 +59,7 @@ class RopeTables(nn.Module):
     axes_dim: list[int]
 
     def forward(self, ids: Tensor) -> Rope:
-        if torch.compiler.is_compiling() or ids.shape[1:] != (len(self.axes_dim),):
+        if torch.compiler.is_compiling() or ids.shape[1:] != (len(self.axes_dim),) or is_patched(type(self)):
             return super().forward(ids)
         axes, frequencies = _rope_columns(self.theta, tuple(self.axes_dim), ids.device)
         angles = ids.float().index_select(1, axes) * frequencies

@@ -62,6 +62,14 @@ def test_changed_rope_tables_come_from_stock_code(export, monkeypatch, name, kin
     assert f"level: fused family {name.removesuffix('_dev')}\n" in surgery.explain(model)
 
 
+def test_rope_tables_that_are_patched_after_loading_take_effect(export, monkeypatch):
+    model, kind = load(export("krea2")), transformer_krea2.Krea2RotaryPosEmbed
+    before, stock = outputs(model, inputs("krea2")), kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, ids: stock(self, ids / 2))
+    assert_same(outputs(model, inputs("krea2")), outputs(stock_twin(export("krea2")), inputs("krea2")))
+    assert error(outputs(model, inputs("krea2")), before) > 1e-3
+
+
 def test_a_change_that_a_folded_table_would_hide_is_refused(export, monkeypatch):
     upgrade(monkeypatch, normalization.AdaLayerNormZeroSingle, "forward", lambda y: (y[0], -y[1]))
     with pytest.raises(surgery.CheckpointError, match="cannot run on this checkpoint's folded tables"):
