@@ -36,7 +36,7 @@ ROWS = tuple(row for rows in PROCESSES for row in rows)
 # The stock weights are not rounded. Narrow models of full depth reach 0.12 in FP8 and 0.26 in NVFP4.
 MAX_ERROR = {"fp8": MAX_BLOCK_ERROR, "nvfp4": 2 * MAX_BLOCK_ERROR}
 UNIT_GAIN = 3**0.5  # a linear with its initial weights times this keeps the size of its input
-TIMED_SECONDS = 1.5  # the rows cannot take turns, and the power limit swings the clock every half second
+ROW_SECONDS = 1.5  # the rows cannot take turns, and the power limit swings the clock every half second
 WARM_BLOCKS = 8  # two of each kind: a first block's inputs are laid out differently from a later one's
 
 
@@ -118,7 +118,7 @@ class Contest:
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
             resting = torch.cuda.memory_allocated()
-        [record] = turns.take_turns([timer], once=not on_gpu, length=TIMED_SECONDS)
+        [record] = turns.take_turns([timer], once=not on_gpu, length=ROW_SECONDS)
         record["ready_seconds"] = ready_seconds
         if on_gpu:
             record["step_gb"] = (torch.cuda.max_memory_allocated() - resting) / 1e9
